@@ -1,0 +1,1 @@
+"""Differentiate through roots, fixed points, fits, stiff ODEs and DAEs."""

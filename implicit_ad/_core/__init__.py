@@ -1,0 +1,1 @@
+"""What every solve shares: results, failure, tracing and pytree helpers."""

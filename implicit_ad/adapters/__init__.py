@@ -1,0 +1,1 @@
+"""Our solvers in other frameworks. Each adapter imports its own framework."""
