@@ -1,0 +1,40 @@
+"""What every adapter shares. It knows JAX, and no solver or other framework.
+
+Outward, a JAX function runs in a framework. `Exported.bind` turns a call on pytrees
+into a `Program`: a compiled function from arrays to arrays whose `jvp`, `vjp` and
+`vmap` are again programs. An adapter wraps one program as one native operation, and
+writes that operation's rules as the same wrapping of the derived programs, which gives
+every order. `Program.linearize` spares the first-order backward pass a second solve.
+
+Inward, a framework's function runs in JAX. An adapter describes its framework's
+differentiation as a `Framework`, and `Imported` does the rest.
+
+Frameworks see complex gradients in their own convention, the conjugate of JAX's, in
+both directions. No adapter conjugates.
+"""
+
+from .cache import Cache
+from .errors import guarded
+from .flatten import Layout, Spec, flatten, spec_of
+from .foreign import Framework, Native
+from .inward import Imported
+from .outward import Bound, Exported
+from .program import Linearized, Program
+from .weights import Weights
+
+__all__ = [
+    "Bound",
+    "Cache",
+    "Exported",
+    "Framework",
+    "Imported",
+    "Layout",
+    "Linearized",
+    "Native",
+    "Program",
+    "Spec",
+    "Weights",
+    "flatten",
+    "guarded",
+    "spec_of",
+]

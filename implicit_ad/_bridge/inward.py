@@ -1,0 +1,172 @@
+"""From a framework's function on pytrees to a JAX function."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._core.unstable import Tracer, eval_context
+from .cache import Cache
+from .flatten import Layout, Spec, flatten, is_array, spec_of
+from .foreign import Foreign, Framework, Native
+from .primitive import foreign_p
+
+
+class Imported:
+    """A framework's function as a JAX function: jit, vmap and every derivative work.
+
+    Arrays and Python floats among the arguments reach `fn` as tensors, and other leaves
+    as they are. The function must be pure: JAX may repeat, reorder or drop its calls.
+
+    Args:
+        fn: The function, on pytrees of tensors.
+        framework: How to run and differentiate it.
+        result_shape: A pytree like the result, of objects with `shape` and `dtype`, or
+            a function of the arguments that returns one. By default `fn` is called once
+            for each structure of the arguments, on stand-ins for those that are traced.
+    """
+
+    def __init__(
+        self, fn: Callable[..., Any], framework: Framework, result_shape: Any = None
+    ) -> None:
+        if not callable(fn):
+            raise TypeError(
+                f"Expected a {framework.name} function, but got a {type(fn).__name__}."
+            )
+        self.fn = fn
+        self._framework = framework
+        self._result_shape = result_shape
+        self._functions: Cache[tuple[Foreign, Layout]] = Cache()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        leaves, layout = flatten(
+            (args, kwargs), lambda x: is_array(x) or type(x) in (float, complex)
+        )
+        arrays = [jnp.asarray(x) for x in leaves]
+        key = (layout.key(), *map(spec_of, arrays), bool(jax.enable_x64.value))
+        function, result = self._functions.get(
+            key, lambda: self._specialise(layout.frozen(), arrays)
+        )
+        return result.unflatten(foreign_p.bind(*arrays, function=function, depth=0))
+
+    def _specialise(self, layout: Layout, arrays: list[Any]) -> tuple[Foreign, Layout]:
+        fn, framework = self.fn, self._framework
+
+        def call(tensors: Sequence[Any]) -> tuple[list[Any], Layout]:
+            args, kwargs = layout.unflatten(tensors)
+            result = fn(*args, **kwargs)
+            return flatten(result, lambda x: framework.describe(x) is not None)
+
+        if self._result_shape is None:
+            expected, result = _probe(call, framework, arrays)
+            source = "an earlier call returned"
+        else:
+            expected, result = _declared(self._result_shape, layout.unflatten(arrays))
+            source = "result_shape says"
+        out_specs = tuple(_canonical(spec, framework) for spec in expected)
+        structure = [leaf is None for leaf in result.static]
+
+        def native(tensors: Sequence[Any]) -> list[Any]:
+            outputs, found = call(tensors)
+            specs = [framework.describe(y) for y in outputs]
+            if specs != expected or [x is None for x in found.static] != structure:
+                raise ValueError(
+                    f"The {framework.name} function returned {_show(found, specs)}, "
+                    f"but {source} {_show(result, expected)}."
+                )
+            return outputs
+
+        specs = tuple(map(spec_of, arrays))
+        return Foreign(framework, native, specs, out_specs), result
+
+
+def _show(layout: Layout, specs: Sequence[Any]) -> str:
+    return repr(layout.unflatten(map(str, specs))).replace("'", "")
+
+
+def _declared(result_shape: Any, arguments: Any) -> tuple[list[Spec], Layout]:
+    if callable(result_shape):
+        args, kwargs = arguments
+        result_shape = result_shape(*args, **kwargs)
+    structs, layout = flatten(
+        result_shape, lambda x: hasattr(x, "shape") and hasattr(x, "dtype")
+    )
+    if not structs or any(leaf is not None for leaf in layout.static):
+        raise TypeError(
+            "result_shape must be a jax.ShapeDtypeStruct or a pytree of them, but is "
+            f"{result_shape!r}."
+        )
+    return [spec_of(struct) for struct in structs], layout
+
+
+def _canonical(spec: Spec, framework: Framework) -> Spec:
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(spec.dtype))
+    if dtype != spec.dtype and spec.inexact:
+        warnings.warn(
+            f"The {framework.name} function returns {spec.dtype}, which JAX rounds to "
+            f'{dtype}. To keep it: jax.config.update("jax_enable_x64", True).',
+            stacklevel=2,
+        )
+    return Spec(spec.shape, dtype)
+
+
+def _stand_in(spec: Spec) -> np.ndarray:
+    """Values in most functions' domains: in (0, 1), and positive definite if square."""
+    if not spec.inexact:
+        return np.zeros(spec.shape, spec.dtype)
+    values = np.array(np.random.default_rng(0).uniform(0.25, 0.75, spec.shape))
+    if values.ndim >= 2 and (n := spec.shape[-1]) == spec.shape[-2]:
+        values = (values + values.swapaxes(-1, -2)) / (8 * n) + np.eye(n) / 2
+    return values.astype(spec.dtype)
+
+
+def _probe(
+    call: Callable[[Sequence[Any]], tuple[list[Any], Layout]],
+    framework: Framework,
+    arrays: list[Any],
+) -> tuple[list[Any], Layout]:
+    """The specs and layout of a function's result, from one call of it."""
+    found: list[tuple[list[Any], Layout]] = []
+
+    def record(tensors: Sequence[Any]) -> list[Any]:
+        outputs, layout = call(tensors)
+        found.append(([framework.describe(y) for y in outputs], layout))
+        return []
+
+    traced = [isinstance(x, Tracer) for x in arrays]
+    values = [
+        _stand_in(spec_of(x)) if flag else np.array(x)
+        for x, flag in zip(arrays, traced, strict=True)
+    ]
+    with eval_context():  # the function may itself call JAX, outside of this trace
+        try:
+            framework.run(record, values)
+        except Exception as error:
+            if not any(traced):
+                raise
+            if not _try_abstract(framework, record, list(map(spec_of, arrays))):
+                error.add_note(
+                    "This call was on stand-in values, to find the result's shape. If "
+                    "they are outside the function's domain, pass result_shape."
+                )
+                raise
+    specs, layout = found[0]
+    for leaf in layout.static:
+        # A number would be frozen at whatever the stand-ins gave.
+        if is_array(leaf) or type(leaf) in (float, complex):
+            raise TypeError(
+                f"The {framework.name} function must return tensors, but returned a "
+                f"{type(leaf).__name__}."
+            )
+    return specs, layout
+
+
+def _try_abstract(framework: Framework, fn: Native, specs: list[Spec]) -> bool:
+    try:
+        framework.abstract(fn, specs)
+    except Exception:
+        return False
+    return True

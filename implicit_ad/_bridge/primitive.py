@@ -1,0 +1,167 @@
+"""The JAX primitive that calls a foreign function.
+
+Every operand has `depth` leading batch axes, each of the batch's size or of size 1.
+Keeping the batch outside of the function lets the transpose rule see a derivative for
+what it is, and answer with the opposite mode and not with a higher order.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._core.unstable import Primitive, ShapedArray, ad, batching, eval_context, mlir
+from .errors import hold
+from .flatten import Spec, spec_of
+from .foreign import Foreign
+from .program import conjugate, substitute
+
+foreign_p = Primitive("foreign")
+foreign_p.multiple_results = True
+_callback_p = Primitive("foreign_callback")
+_callback_p.multiple_results = True
+
+
+def _evaluate(*arrays: Any, function: Foreign, depth: int) -> list[jax.Array]:
+    with eval_context():
+        return [jnp.array(y) for y in function(arrays, depth)]
+
+
+def _abstract(*avals: Any, function: Foreign, depth: int) -> list[ShapedArray]:
+    batch = np.broadcast_shapes(*[aval.shape[:depth] for aval in avals])
+    return [ShapedArray(batch + spec.shape, spec.dtype) for spec in function.out_specs]
+
+
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, function: Foreign, depth: int
+) -> tuple[list[Any], list[Any]]:
+    outputs = foreign_p.bind(*primals, function=function, depth=depth)
+    zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs]
+    wrt = tuple(
+        i
+        for i, tangent in enumerate(tangents)
+        if type(tangent) is not ad.Zero and function.specs[i].inexact
+    )
+    used = tuple(i for i, spec in enumerate(function.out_specs) if spec.inexact)
+    if not wrt or not used:
+        return outputs, zeros
+    jvp = function.derive("jvp", wrt, used)
+    pushed = foreign_p.bind(
+        *primals, *[tangents[i] for i in wrt], function=jvp, depth=depth
+    )
+    return outputs, substitute(zeros, used, pushed)
+
+
+def _transpose(
+    cotangents: Sequence[Any], *operands: Any, function: Foreign, depth: int
+) -> list[Any]:
+    n, parent = function.n_primals, function.parent
+    unknown = tuple(i for i, x in enumerate(operands) if ad.is_undefined_primal(x))
+    if parent is None or unknown[0] < n:
+        raise NotImplementedError(
+            f"JAX cannot tell that a {function.framework.name} function is linear, so "
+            "cannot transpose it. Use jax.vjp."
+        )
+    given = [i for i, ct in enumerate(cotangents) if type(ct) is not ad.Zero]
+    result: list[Any] = [None] * len(operands)
+    if not given:
+        return result
+    takes, gives = [i - n for i in unknown], given
+    if function.mode == "vjp":
+        takes, gives = gives, takes
+    transposed = parent.derive(
+        "vjp" if function.mode == "jvp" else "jvp",
+        tuple(function.wrt[i] for i in takes),
+        tuple(function.used[i] for i in gives),
+    )
+    pulled = foreign_p.bind(
+        *operands[:n],
+        *conjugate([cotangents[i] for i in given]),
+        function=transposed,
+        depth=depth,
+    )
+    for i, ct in zip(unknown, conjugate(pulled), strict=True):
+        shared = [axis for axis in range(depth) if operands[i].aval.shape[axis] == 1]
+        result[i] = jnp.sum(ct, shared, keepdims=True)
+    return result
+
+
+def _batch(
+    operands: Sequence[Any], axes: Sequence[Any], *, function: Foreign, depth: int
+) -> tuple[list[Any], list[int]]:
+    moved = [
+        jnp.expand_dims(x, 0) if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(operands, axes, strict=True)
+    ]
+    outputs = foreign_p.bind(*moved, function=function, depth=depth + 1)
+    return outputs, [0] * len(outputs)
+
+
+# JAX checks a callback's results under the x64 setting of whichever thread runs it, so
+# 64-bit results travel as pairs of 32-bit words.
+
+
+def _words(aval: Any) -> ShapedArray:
+    if not spec_of(aval).wide:
+        return aval
+    tail = (2, 2) if aval.dtype.kind == "c" else (2,)
+    return ShapedArray(aval.shape + tail, np.dtype(np.uint32))
+
+
+def _from_words(words: jax.Array, spec: Spec) -> jax.Array:
+    if not spec.wide:
+        return words
+    if spec.dtype.kind != "c":
+        return jax.lax.bitcast_convert_type(words, spec.dtype)
+    parts = jax.lax.bitcast_convert_type(words, np.float64)
+    return jax.lax.complex(parts[..., 0], parts[..., 1])
+
+
+def _staged(*operands: Any, function: Foreign, depth: int) -> list[jax.Array]:
+    words = _callback_p.bind(*operands, function=function, depth=depth)
+    return list(map(_from_words, words, function.out_specs))
+
+
+def _lower_callback(ctx: Any, *operands: Any, function: Foreign, depth: int) -> Any:
+    avals = list(ctx.avals_out)
+
+    def callback(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+        try:
+            outputs = function(arrays, depth)
+        except BaseException as error:
+            raise hold(error) from None
+        return tuple(
+            np.ascontiguousarray(y).reshape(-1).view(aval.dtype).reshape(aval.shape)
+            for y, aval in zip(outputs, avals, strict=True)
+        )
+
+    # `jax.pure_callback` would first make JAX arrays of the operands, which is slow and
+    # waits on the threads that are running this very program.
+    results, _, _ = mlir.emit_python_callback(
+        ctx,
+        callback,
+        None,
+        list(operands),
+        ctx.avals_in,
+        avals,
+        has_side_effect=False,
+        returns_token=False,
+    )
+    return results
+
+
+foreign_p.def_impl(_evaluate)
+foreign_p.def_abstract_eval(_abstract)
+ad.primitive_jvps[foreign_p] = _jvp
+ad.primitive_transposes[foreign_p] = _transpose
+batching.primitive_batchers[foreign_p] = _batch
+_callback_p.def_abstract_eval(
+    lambda *avals, **params: [_words(aval) for aval in _abstract(*avals, **params)]
+)
+# On TPU each callback needs a channel of its own, which a cached lowering would share.
+mlir.register_lowering(_callback_p, _lower_callback, cacheable=False)
+mlir.register_lowering(
+    foreign_p, mlir.lower_fun(_staged, multiple_results=True), cacheable=False
+)
