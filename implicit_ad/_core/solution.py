@@ -1,0 +1,69 @@
+"""What every solve returns."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+
+from .results import Result
+
+
+@jax.tree_util.register_static
+class Label(str):
+    """A string that is not a leaf, so that it can leave `jit` and `vmap`."""
+
+
+class EventEnd(eqx.Module):
+    """The event that ended a solve. If none did, `index` is -1 and the rest is NaN."""
+
+    t: Float[Array, ""]
+    y: PyTree
+    index: Int[Array, ""]
+
+
+class EventRecord(eqx.Module):
+    """An event's first `record` firings, with the state before each reset.
+
+    `count` counts all its firings. Entries beyond it are NaN.
+    """
+
+    t: Float[Array, " record"]
+    y: PyTree
+    count: Int[Array, ""]
+
+
+class Solution(eqx.Module):
+    """The outcome of a solve.
+
+    Attributes:
+        value: The answer, like `y0`. For `odeint` each leaf gains a leading axis over
+            `ts`. A failed nonlinear solve holds its best finite iterate; times that an
+            ODE did not reach hold NaN.
+        ok: Whether `value` solves the problem. It says nothing of the derivative.
+        result: Why the solve stopped; `result.message` says what to try.
+        stats: `"steps"`, `"evaluations"`, `"factorisations"` and `"linear_solver"`;
+            also `"residual_norm"` for a nonlinear problem or a steady state, and
+            `"rejected_steps"` for an ODE.
+        aux: The second output of `fn` at `value`, given `has_aux=True`.
+        event: Given `events`: `.t`, `.y` and `.index` of the one that ended the solve.
+        records: For each event: `.t`, `.y` and `.count` of its first `record` firings.
+        step_ts: Given `dense=True`: the start and the end of each step, then NaN.
+    """
+
+    value: PyTree
+    ok: Bool[Array, ""]
+    result: Result
+    stats: dict[str, Any]
+    aux: PyTree = None
+    event: EventEnd | None = None
+    records: tuple[EventRecord, ...] = ()
+    step_ts: Float[Array, " steps"] | None = None
+    _dense: Callable | None = None
+
+    def evaluate(self, t: ArrayLike) -> PyTree:
+        """The solution of an ODE at a time or times `t`; NaN outside the solved span."""
+        if self._dense is None:
+            raise ValueError("`evaluate` needs a solution of `odeint(..., dense=True)`.")
+        return self._dense(t)

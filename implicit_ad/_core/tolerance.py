@@ -1,0 +1,46 @@
+"""A solver's tolerances, resolved for one problem."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from .layout import Layout
+from .vectors import Flag, Scalar, Vector
+
+# No solver can meet a relative tolerance below a few rounding errors.
+_MIN_RTOL_IN_EPS = 4
+
+
+class Tolerance(eqx.Module):
+    """`rtol`, and `atol` as a scalar or as one number for each entry of a flat vector."""
+
+    rtol: Scalar
+    atol: Scalar | Vector
+    valid: Flag
+
+    @classmethod
+    def of(
+        cls, solver: Any, layout: Layout, defaults: dict[str, tuple[float, float]]
+    ) -> "Tolerance":
+        """From `solver.rtol` and `solver.atol`. One that is `None` is taken from
+        `defaults["float32"]` or `defaults["float64"]`, each `(rtol, atol)`."""
+        rtol, atol = defaults["float32" if layout.eps > 1e-10 else "float64"]
+        given = getattr(solver, "rtol", None), getattr(solver, "atol", None)
+        if given[0] is not None:
+            if jnp.ndim(given[0]):
+                raise ValueError("`rtol` must be a scalar; only `atol` may be like `y0`.")
+            # A tight rtol would mean little beside the default atol.
+            rtol, atol = given[0], jnp.minimum(atol, given[0] * (atol / rtol) + 1e-30)
+        if given[1] is not None:
+            scalar = eqx.is_array_like(given[1]) and jnp.ndim(given[1]) == 0
+            atol = given[1] if scalar else layout.spread(given[1], "atol")
+        cast = lambda x: jax.lax.stop_gradient(jnp.asarray(x, layout.dtype))
+        valid = (cast(rtol) >= 0) & jnp.all(cast(atol) >= 0)
+        floor = _MIN_RTOL_IN_EPS * layout.eps
+        return cls(jnp.maximum(cast(rtol), floor), cast(atol), valid)
+
+    def scale(self, y: Vector) -> Vector:
+        """The error allowed in each entry of `y`. It is never zero."""
+        return self.atol + self.rtol * jnp.abs(y) + jnp.finfo(y.dtype).tiny

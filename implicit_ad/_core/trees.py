@@ -1,0 +1,60 @@
+"""Small pytree helpers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Bool, PyTree
+
+from .unstable import Tracer
+
+
+def is_tracer(x: Any) -> bool:
+    return isinstance(x, Tracer)
+
+
+def is_inexact(x: Any) -> bool:
+    """Whether `x` is an array of a type that can carry a derivative."""
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def stop_gradient(tree: PyTree) -> PyTree:
+    """`lax.stop_gradient` for a pytree that may hold Python objects."""
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_tracer(x) else x, tree)
+
+
+def select(condition: Bool[Array, ""], a: PyTree, b: PyTree) -> PyTree:
+    """`a` if `condition` holds, and otherwise `b`."""
+    return jax.tree.map(lambda x, y: x if x is y else jnp.where(condition, x, y), a, b)
+
+
+def without_zeros(tangents: Sequence[Any]) -> list[Array | None]:
+    """A rule's tangents, with `None` for each that is symbolically zero."""
+    zero = lambda t: isinstance(t, SymbolicZero) or not is_inexact(t)
+    return [None if zero(t) else t for t in tangents]
+
+
+def partial_jvp(
+    fn: Callable[[list], Any], primals: Sequence[Any], tangents: Sequence[Array | None]
+) -> tuple[Any, Any]:
+    """`jax.jvp` of `fn(primals)` in just those that have a tangent.
+
+    A zero tangent would not do for the others: it turns an infinite partial derivative
+    that nobody asked for into NaN.
+    """
+    active = [i for i, t in enumerate(tangents) if t is not None]
+    return jax.jvp(
+        lambda *xs: fn(replace(primals, active, xs)),
+        [primals[i] for i in active],
+        [tangents[i] for i in active],
+    )
+
+
+def replace(items: Sequence[Any], positions: Sequence[int], new: Sequence[Any]) -> list:
+    """A copy of `items` with `new` at `positions`."""
+    result = list(items)
+    for i, x in zip(positions, new, strict=True):
+        result[i] = x
+    return result

@@ -1,0 +1,34 @@
+"""Reductions over a solver's vectors. Every one that steers a solve goes through here."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Inexact
+
+Vector = Inexact[Array, " n"]
+Scalar = Float[Array, ""]
+Flag = Bool[Array, ""]
+
+
+def dot(a: Vector, b: Vector) -> Inexact[Array, ""]:
+    return jnp.sum(jnp.conj(a) * b)
+
+
+def max_norm(x: Vector) -> Scalar:
+    return jnp.max(jnp.abs(x), initial=0)
+
+
+def norm(x: Vector) -> Scalar:
+    """The 2-norm, for vectors whose squares neither overflow nor underflow."""
+    return jnp.sqrt(dot(x, x).real)
+
+
+def rms(x: Vector) -> Scalar:
+    return norm(x) / max(x.size, 1) ** 0.5
+
+
+def all_finite(x: Array) -> Flag:
+    return jnp.all(jnp.isfinite(x))
+
+
+def nonzero_or_one(x: Array) -> Array:
+    """A safe denominator."""
+    return jnp.where(x == 0, 1, x)

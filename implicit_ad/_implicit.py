@@ -1,0 +1,189 @@
+"""The implicit function theorem. Every nonlinear solve and implicit stage uses it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from ._core.custom_jvp import fixed_custom_jvp
+from ._core.failure import OnFailure, differentiate_if, raise_on
+from ._core.layout import Layout, as_arrays
+from ._core.masking import undefined_derivative
+from ._core.results import Code, first_failure
+from ._core.tracing import Traced, trace
+from ._core.trees import partial_jvp, stop_gradient, without_zeros
+from ._core.vectors import Flag, Vector, max_norm
+from ._linear.backend import Backend, Factors, Operator, System, linear_solve
+from ._linear.choice import choose
+
+# Over the Newton correction, the Jacobian changes by a half at a double root, by more
+# at a higher one, and by next to nothing at a simple one.
+_MAX_JACOBIAN_DRIFT = 0.25
+
+
+def implicit_jvp(
+    fn_primal: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]],
+    fn_rewrite: Callable[[PyTree, PyTree, PyTree, PyTree], PyTree],
+    args: PyTree,
+    closure: PyTree = None,
+    *,
+    success: Callable[[PyTree], Any] | None = None,
+    linear_solver: Any = None,
+    throw: bool = True,
+) -> tuple[PyTree, PyTree]:
+    """Differentiate a solver by the implicit function theorem, in any mode and order.
+
+    With `F = fn_rewrite(root, residual, args, closure)`, the tangent of the root is
+    `-(dF/droot)^-1 dF/dargs`. Arrays that `fn_rewrite` closes over count as `args`.
+
+    Args:
+        fn_primal: The solver, `(args, closure) -> (root, residual)`. It is never
+            differentiated. `residual` holds its by-products, and has no derivative.
+        fn_rewrite: The condition that is zero at the root, with as many entries.
+        args: What to differentiate in. It may also hold non-arrays.
+        closure: What not to differentiate in.
+        success: `success(residual)` says whether the solve worked.
+        linear_solver: For `dF/droot`. `None` forms it by forward mode and factorises
+            it, until its size calls for `SparseLU` or `Krylov`. Any Lineax solver works.
+        throw: Whether a failed solve or a singular derivative raises. If not, the
+            derivative is NaN, except where it is masked.
+
+    Returns:
+        `(root, residual)`.
+
+    Example:
+        ```python
+        def sqrt(p):
+            solve = lambda p, _: (jnp.sqrt(p), None)
+            return iad.implicit_jvp(solve, lambda x, _, p, __: x**2 - p, p)[0]
+
+        jax.grad(sqrt)(4.0)  # 0.25
+        ```
+    """
+    on_failure = OnFailure.of(throw)
+    closure = stop_gradient(closure)
+    root, residual = _solve_without_derivative(fn_primal, args, closure)
+    root = as_arrays(root, "root")
+    layout = Layout.of(root)
+    y = layout.flatten(root)
+
+    def flat_rewrite(params: tuple, y: Vector) -> Vector:
+        fn, *rest = params
+        return square_residual(fn(layout.unflatten(y), *rest), layout, "fn_rewrite")
+
+    rewrite = trace(flat_rewrite, (fn_rewrite, residual, args, closure), y)
+    backend = choose(linear_solver, System(rewrite, y, layout, args))
+    attach = lambda inputs: _root((on_failure, inputs[0]), *inputs[1:])
+    if success is None:
+        return layout.unflatten(attach((backend, y, rewrite))), residual
+    ok = jnp.all(jnp.asarray(success(residual)))
+    code = first_failure((~ok, Code.primal_failed))
+    if on_failure is OnFailure.RAISE:
+        y = attach((backend, raise_on(code, y), rewrite))
+    else:
+        y = differentiate_if(ok, attach, (backend, y, rewrite), fallback=y)
+    return layout.unflatten(on_failure.report(code, y)), residual
+
+
+@functools.partial(fixed_custom_jvp, nondiff_argnums=(0,))
+def _root(settings: tuple[OnFailure, Backend], y: Vector, fn: Traced) -> Vector:
+    """`y`, a root of `fn`, as a function of the arrays of `fn`."""
+    return y
+
+
+def _root_jvp(
+    settings: tuple[OnFailure, Backend], primals: tuple, tangents: tuple
+) -> tuple[Vector, Vector]:
+    on_failure, backend = settings
+    fn: Traced = primals[1]
+    # Through `_root` again, so that higher derivatives see how the root moves.
+    y = _root(settings, *primals)
+    consts_dot = without_zeros(tangents[1].consts)
+    if all(t is None for t in consts_dot):
+        return y, jnp.zeros_like(y)
+    _, fn_dot = partial_jvp(lambda c: fn.with_consts(c)(y), fn.consts, consts_dot)
+    _, jacobian = Operator.jacobian(fn, y)
+
+    value, frozen = Operator.jacobian(stop_gradient(fn), stop_gradient(y))
+    factors = backend.factorise(frozen)
+    if backend.stepper:
+        return y, linear_solve(backend, factors, jacobian.matvec, -fn_dot)
+
+    singular = factors.singular
+    if backend.direct:
+        singular |= _is_multiple_root(stop_gradient(fn), frozen, value, backend, factors)
+
+    def finish(code: Array, x: Vector) -> Vector:
+        if on_failure is OnFailure.RAISE:
+            return raise_on(jnp.where(singular, Code.singular_derivative, code), x)
+        return jnp.where(singular, 0, jnp.where(code == Code.success, x, jnp.nan))
+
+    y_dot = linear_solve(backend, factors, jacobian.matvec, -fn_dot, finish)
+    if on_failure is not OnFailure.RAISE:
+        mark = lambda consts: undefined_derivative(singular, consts, jnp.zeros_like(y))
+        y_dot += partial_jvp(mark, fn.consts, consts_dot)[1]
+    return y, y_dot
+
+
+_root.defjvp(_root_jvp, symbolic_zeros=True)
+
+
+def _is_multiple_root(
+    fn: Traced, jacobian: Operator, value: Vector, backend: Backend, factors: Factors
+) -> Flag:
+    """Whether the Jacobian is regular only because `y` is not quite the root.
+
+    This is Kantorovich's test: how much it changes over one more Newton correction.
+    """
+    y = jacobian.like
+    solve = lambda b: backend.solve(factors, jacobian.matvec, b)[0]
+    correction = solve(value)
+    drift = solve(jax.jvp(fn, (y - correction,), (correction,))[1]) - correction
+    size, eps = max_norm(correction), jnp.finfo(y.dtype).eps
+    resolved = size > 100 * eps * max_norm(y)
+    near = size < 8 * eps**0.25 * (1 + max_norm(y))
+    return resolved & near & (max_norm(drift) > _MAX_JACOBIAN_DRIFT * size)
+
+
+def _solve_without_derivative(
+    fn_primal: Callable, args: PyTree, closure: PyTree
+) -> tuple[PyTree, PyTree]:
+    params = stop_gradient((fn_primal, args, closure))
+    try:
+        # Tracing lets us stop the derivatives of what the solver closes over too.
+        out = stop_gradient(trace(lambda p: p[0](p[1], p[2]), params))()
+    except jax.errors.JAXTypeError:
+        # It needs concrete values, which it gets outside jit.
+        out = stop_gradient(params[0](*params[1:]))
+    if not (isinstance(out, tuple | list) and len(out) == 2):
+        raise TypeError("`fn_primal` must return a pair, `(root, residual)`.")
+    return out[0], out[1]
+
+
+def square_residual(residual: PyTree, layout: Layout, name: str) -> Vector:
+    """`residual` as a flat vector with one equation for each unknown of `layout`."""
+    leaves = jax.tree.leaves(residual)
+    if not leaves or not all(map(eqx.is_array_like, leaves)):
+        raise TypeError(
+            f"`{name}` must return an array or a pytree of arrays with the structure "
+            f"of the unknowns, {layout.describe()}, but returned {residual!r}."
+        )
+    residual = as_arrays(residual, name)
+    found = Layout.of(residual)
+    if (found.treedef, found.shapes) == (layout.treedef, layout.shapes):
+        # A real equation for a complex unknown is one equation, not two.
+        kinds = [[dtype.kind for dtype in x.dtypes] for x in (found, layout)]
+        if kinds[0] == kinds[1]:
+            return layout.flatten(residual)
+    if found.size != layout.size:
+        raise ValueError(
+            f"The system is not square: `{name}` returns {found.size} real equations, "
+            f"with structure {found.describe()}, for {layout.size} real unknowns, with "
+            f"structure {layout.describe()}. Return one for each, or use "
+            "`least_squares`."
+        )
+    return found.flatten(residual).astype(layout.dtype)

@@ -1,0 +1,138 @@
+"""The interface between a solver and its linear algebra."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Inexact, PyTree
+
+from .._core.layout import Layout
+from .._core.results import Code
+from .._core.vectors import Flag, Vector
+
+Matvec = Callable[[Vector], Vector]
+
+
+@dataclasses.dataclass(frozen=True)
+class System:
+    """What is known at trace time about the matrices that a solve will meet.
+
+    Attributes:
+        fn: A function of a flat vector whose Jacobian has their sparsity.
+        y: A point at which `fn` can be traced.
+        layout: How that vector maps to the user's pytree.
+        args: The user's `args`, for a preconditioner.
+        stepper: The matrices are a stepper's `mass - shift * J`.
+        lenient: An iterative solve that runs out of steps is to count as converged.
+    """
+
+    fn: Matvec
+    y: Vector
+    layout: Layout
+    args: PyTree = None
+    stepper: bool = False
+    lenient: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Operator:
+    """A square matrix, known by its products. It is complex only for `Radau5`.
+
+    Attributes:
+        matvec: The product with a vector.
+        like: A vector of the right shape and type.
+        point: The flat `(y,)`, or `(t, y, shift)` for a stepper, for a preconditioner.
+        dense: The matrix itself, if the caller already has it.
+    """
+
+    matvec: Matvec
+    like: Vector
+    point: tuple[Array, ...]
+    dense: Inexact[Array, "n n"] | None = None
+
+    @classmethod
+    def jacobian(cls, fn: Matvec, y: Vector) -> tuple[Vector, "Operator"]:
+        """`fn(y)` and its Jacobian there."""
+        value, matvec = jax.linearize(fn, y)
+        return value, cls(matvec, y, (y,))
+
+    def matrix(self) -> Inexact[Array, "n n"]:
+        """The dense matrix, by forward mode as in `jax.jacfwd`."""
+        if self.dense is not None:
+            return self.dense
+        basis = jnp.eye(self.like.size, dtype=self.like.dtype)
+        return jax.vmap(self.matvec, in_axes=1, out_axes=1)(basis)
+
+
+class Factors(eqx.Module):
+    """A factorisation or a preconditioner, as arrays that a loop can carry."""
+
+    data: Any
+    singular: Flag
+
+
+class Backend(eqx.Module):
+    """A linear solver that has been set up for a `System`. It is never differentiated.
+
+    Attributes:
+        name: What `sol.stats["linear_solver"]` reports.
+        direct: Whether a solve is cheap and exact once the matrix is factorised.
+        dense: Whether it forms the whole matrix.
+        stepper: As in `System`. Error control vouches for such solves, so the
+            implicit rule adds no checks of its own.
+    """
+
+    name: eqx.AbstractClassVar[str]
+    direct: ClassVar[bool] = True
+    dense: ClassVar[bool] = False
+    stepper: bool = eqx.field(static=True, default=False, kw_only=True)
+
+    @abc.abstractmethod
+    def factorise(self, operator: Operator) -> Factors:
+        """The part of the work that all right-hand sides share."""
+
+    @abc.abstractmethod
+    def solve(
+        self,
+        factors: Factors,
+        matvec: Matvec,
+        b: Vector,
+        *,
+        transpose: bool = False,
+        rtol: Any = None,
+    ) -> tuple[Vector, Flag]:
+        """`x` such that `matvec(x) = b`, and whether the solve converged.
+
+        With `transpose`, `matvec` is the transpose of what was factorised. `rtol`
+        permits an iterative solver a looser residual than its own. A direct solver
+        may ignore `matvec`, and so solves with the matrix that it factorised.
+        """
+
+
+def linear_solve(
+    backend: Backend,
+    factors: Factors,
+    matvec: Matvec,
+    b: Vector,
+    finish: Callable[[Array, Vector], Vector] | None = None,
+) -> Vector:
+    """`x` such that `matvec(x) = b`, differentiable in every mode through `matvec`.
+
+    `finish(code, x)` sees the outcome of this solve and of each that its derivatives
+    make. By default, one that has not converged gives NaN.
+    """
+
+    def solver(transpose: bool) -> Callable[[Matvec, Vector], Vector]:
+        def solve(matvec: Matvec, b: Vector) -> Vector:
+            x, ok = backend.solve(factors, matvec, b, transpose=transpose)
+            if finish is None:
+                return jnp.where(ok, x, jnp.nan)
+            return finish(jnp.where(ok, Code.success, Code.unconverged_derivative), x)
+
+        return solve
+
+    return jax.lax.custom_linear_solve(matvec, b, solver(False), solver(True))

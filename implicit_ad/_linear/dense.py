@@ -1,0 +1,78 @@
+"""Dense factorisations, scaled so that the units of the problem do not matter."""
+
+import abc
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+from jaxtyping import Array, Inexact
+
+from .._core.vectors import Flag, Vector, max_norm, nonzero_or_one
+from .backend import Backend, Factors, Matvec, Operator
+
+Matrix = Inexact[Array, "n n"]
+
+# A pivot of the scaled matrix below this many rounding errors is taken to be zero.
+_SINGULAR_PIVOT = 4
+
+
+class Equilibrated(Backend):
+    """Scales rows and then columns to a largest entry of one, and factorises that."""
+
+    dense = True
+
+    @abc.abstractmethod
+    def decompose(self, matrix: Matrix) -> tuple[Any, Vector]:
+        """A factorisation and its pivots."""
+
+    @abc.abstractmethod
+    def substitute(self, decomposition: Any, b: Vector, transpose: bool) -> Vector:
+        """The solution with that factorisation."""
+
+    def factorise(self, operator: Operator) -> Factors:
+        matrix = operator.matrix()
+        rows = 1 / nonzero_or_one(jnp.abs(matrix).max(axis=1))
+        matrix = matrix * rows[:, None].astype(matrix.dtype)
+        columns = 1 / nonzero_or_one(jnp.abs(matrix).max(axis=0))
+        decomposition, pivots = self.decompose(
+            matrix * columns[None, :].astype(matrix.dtype)
+        )
+        floor = _SINGULAR_PIVOT * jnp.finfo(rows.dtype).eps * rows.size**0.5
+        singular = ~(max_norm(1 / pivots) * floor < 1)
+        scales = rows.astype(matrix.dtype), columns.astype(matrix.dtype)
+        return Factors((decomposition, *scales), singular)
+
+    def solve(
+        self,
+        factors: Factors,
+        matvec: Matvec,
+        b: Vector,
+        *,
+        transpose: bool = False,
+        rtol: Any = None,
+    ) -> tuple[Vector, Flag]:
+        decomposition, rows, columns = factors.data
+        before, after = (columns, rows) if transpose else (rows, columns)
+        x = after * self.substitute(decomposition, before * b, transpose)
+        return x, jnp.array(True)
+
+
+class DenseLU(Equilibrated):
+    """LU with partial pivoting, from the platform's library."""
+
+    name = "dense"
+
+    def decompose(self, matrix: Matrix) -> tuple[Any, Vector]:
+        lu, _, permutation = jax.lax.linalg.lu(matrix)
+        return (lu, permutation), jnp.diagonal(lu)
+
+    def substitute(self, decomposition: Any, b: Vector, transpose: bool) -> Vector:
+        lu, permutation = decomposition
+        solve = lambda b, **how: jax.scipy.linalg.solve_triangular(
+            lu, b, trans=int(transpose), **how
+        )
+        if not transpose:
+            return solve(solve(b[permutation], lower=True, unit_diagonal=True))
+        x = solve(solve(b), lower=True, unit_diagonal=True)
+        return jnp.zeros_like(x).at[permutation].set(x, unique_indices=True)

@@ -1,0 +1,84 @@
+"""Any Lineax solver as a backend."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+
+from .._core.vectors import Flag, Vector, dot, max_norm, nonzero_or_one, norm
+from .backend import Backend, Factors, Matvec, Operator
+
+_ITERATIVE = (lx.BiCGStab, lx.CG, lx.GMRES, lx.LSMR)
+_DEFINITE = (lx.CG, lx.Cholesky)
+_TAGS = {
+    lx.CG: lx.positive_semidefinite_tag,
+    lx.Cholesky: lx.positive_semidefinite_tag,
+    lx.Diagonal: lx.diagonal_tag,
+    lx.Tridiagonal: lx.tridiagonal_tag,
+}
+
+
+def is_matrix_free(solver: lx.AbstractLinearSolver) -> bool:
+    """Whether `solver` works without ever forming a dense matrix."""
+    inner = solver.inner_solver if isinstance(solver, lx.Normal) else solver
+    return isinstance(inner, (*_ITERATIVE, lx.Diagonal, lx.Tridiagonal))
+
+
+class Lineax(Backend):
+    """Takes the choice of a structured solver as a claim that the Jacobian has that
+    structure, and checks each answer against the true residual."""
+
+    name = "lineax"
+    direct = False
+    solver: lx.AbstractLinearSolver
+
+    def factorise(self, operator: Operator) -> Factors:
+        if is_matrix_free(self.solver):
+            return Factors(None, jnp.array(False))
+        sign = self._sign(operator.matvec, jnp.ones_like(operator.like))
+        matrix = lx.MatrixLinearOperator(sign * operator.matrix(), self._tags())
+        arrays, rest = eqx.partition(self.solver.init(matrix, {}), eqx.is_array)
+        return Factors((arrays, _Static(rest), sign), jnp.array(False))
+
+    def solve(
+        self,
+        factors: Factors,
+        matvec: Matvec,
+        b: Vector,
+        *,
+        transpose: bool = False,
+        rtol: Any = None,
+    ) -> tuple[Vector, Flag]:
+        # A unit right-hand side makes the solver's absolute tolerance a relative one.
+        size = max_norm(b).astype(b.dtype)
+        b = jnp.where(size == 0, 1, b / nonzero_or_one(size))
+        if factors.data is None:
+            sign = self._sign(matvec, b)
+            like = jax.ShapeDtypeStruct(b.shape, b.dtype)
+            signed = lambda v: sign * matvec(v)
+            operator = lx.FunctionLinearOperator(signed, like, self._tags())
+            state = self.solver.init(operator, {})
+        else:
+            arrays, rest, sign = factors.data
+            state = eqx.combine(arrays, rest.value)
+            if transpose:
+                state, _ = self.solver.transpose(state, {})
+        x, _, _ = self.solver.compute(state, sign * b, {})
+        asked = getattr(self.solver, "rtol", 0) + getattr(self.solver, "atol", 0)
+        tolerance = jnp.maximum(10 * asked, jnp.finfo(b.dtype).eps ** (1 / 3))
+        ok = norm(matvec(x) - b) <= tolerance * norm(b)
+        return jnp.where(size == 0, 0, size * x), ok | (size == 0)
+
+    def _tags(self) -> Any:
+        return _TAGS.get(type(self.solver), ())
+
+    def _sign(self, matvec: Matvec, v: Vector) -> jax.Array:
+        """-1 for a negative definite matrix whose solver wants a positive one."""
+        negative = isinstance(self.solver, _DEFINITE) and dot(v, matvec(v)).real < 0
+        return jnp.where(negative, -1, 1).astype(v.dtype)
+
+
+class _Static(eqx.Module):
+    value: Any = eqx.field(static=True)

@@ -1,0 +1,1 @@
+"""Roots, fixed points, minima and fits."""

@@ -1,0 +1,1 @@
+"""One nonlinear solver to a file."""
