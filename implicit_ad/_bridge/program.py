@@ -121,6 +121,20 @@ class Program:
         key = ("linearize", specs, wrt)
         return self._cache.get(key, lambda: Linearized(self, specs, wrt))
 
+    def try_linearize(self, specs: tuple[Spec, ...], wrt: Indices) -> "Linearized | None":
+        """`linearize`, or `None` if `fn` has no derivative.
+
+        Such a function still has a value. `vjp` raises the reason, if it is ever needed.
+        """
+
+        def build() -> Linearized | bool:
+            try:
+                return self.linearize(specs, wrt)
+            except Exception:
+                return False
+
+        return self._cache.get(("try", specs, wrt), build) or None
+
 
 class Linearized:
     """A program's forward and backward passes, for inputs of given specs.

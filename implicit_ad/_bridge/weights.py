@@ -25,18 +25,14 @@ class Weights:
     def __init__(self, module: Any) -> None:
         found = [x for x in jax.tree.leaves_with_path(module) if is_array(x[1])]
         self.paths = [
-            tuple(
-                jax.tree_util.keystr((k,), simple=True) for k in path if k != _BUFFERS
-            )
+            tuple(jax.tree_util.keystr((k,), simple=True) for k in path if k != _BUFFERS)
             for path, _ in found
         ]
         self.trainable = [
             _BUFFERS not in path and not is_key(x) and spec_of(x).inexact
             for path, x in found
         ]
-        self._impls = [
-            str(jax.random.key_impl(x)) if is_key(x) else "" for _, x in found
-        ]
+        self._impls = [str(jax.random.key_impl(x)) if is_key(x) else "" for _, x in found]
         # Unlike a treedef, a skeleton can be copied and pickled like the module.
         self._skeleton = jax.tree.map(lambda x: _Slot() if is_array(x) else x, module)
 

@@ -1,0 +1,100 @@
+"""A Torch function as a JAX function."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import torch
+
+from ..._bridge import Imported
+from ._framework import Torch
+from ._tensors import CPU
+from ._unstable import draws_random_numbers
+
+
+def plain_containers(tree: Any) -> Any:
+    """`tree` with tuples for what `torch.sort` and the like return, unknown to JAX."""
+    if isinstance(tree, torch.Tensor):
+        return tree
+    return jax.tree.map(
+        lambda x: tuple(x) if type(x).__module__ == "torch.return_types" else x, tree
+    )
+
+
+def random_state(device: torch.device) -> list[torch.Tensor]:
+    """The state of Torch's default generators, on the host and on `device`."""
+    if device.type == "cpu":
+        return [torch.get_rng_state()]
+    return [torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)]
+
+
+def drew_since(
+    state: list[torch.Tensor], device: torch.device, again: Callable[[], Any]
+) -> bool:
+    """Whether a call made since `state` was random. `again` repeats that call."""
+    moved = not all(map(torch.equal, state, random_state(device)))
+    # Another thread may have moved the generator.
+    return moved and draws_random_numbers(again)
+
+
+def _device_of(fn: Any) -> torch.device:
+    module = getattr(fn, "__self__", fn)
+    if isinstance(module, torch.nn.Module):
+        for tensor in itertools.chain(module.parameters(), module.buffers()):
+            return tensor.device
+    return CPU
+
+
+def from_torch(fn: Callable[..., Any], *, result_shape: Any = None) -> Callable[..., Any]:
+    """Make a Torch function a JAX function. It is also a decorator.
+
+    The result works under `jit` and `vmap`, in forward and reverse mode, to any order,
+    so it can be a solver's residual or field. It runs in a host callback, and Torch's
+    autograd gives its derivatives. Only its arguments get derivatives: to train tensors
+    that it closes over, use this adapter's `root_find`, `fixed_point` or `odeint`.
+
+    Args:
+        fn: A deterministic function on pytrees of tensors. Arrays and Python floats
+            reach it as tensors, on the CPU or, if it is an `nn.Module`, on its device.
+        result_shape: A `jax.ShapeDtypeStruct` or a pytree of them, like the result, or
+            a function of the arguments that returns one. By default `fn` is called once
+            for each shape of its arguments, on stand-in values if they are traced.
+
+    Example:
+        >>> jax.grad(from_torch(torch.sin))(0.0)
+        Array(1., dtype=float32)
+    """
+    if not callable(fn):
+        raise TypeError(f"Expected a Torch function, but got a {type(fn).__name__}.")
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        device = _device_of(fn)
+
+        def evaluate() -> Any:
+            # Copies, since a leaf of the graph cannot be changed in place.
+            moved, named = jax.tree.map(
+                lambda x: x.to(device, copy=True) if isinstance(x, torch.Tensor) else x,
+                (args, kwargs),
+            )
+            return fn(*moved, **named)
+
+        state = random_state(device)
+        result = evaluate()
+        if drew_since(state, device, evaluate):
+            raise RuntimeError(
+                "The Torch function draws random numbers, as dropout does, so its value "
+                "and its derivative would disagree. Call `.eval()` on the module, pass "
+                "the noise as an argument, or use the solvers in "
+                "implicit_ad.adapters.torch, which hold one draw for a whole solve."
+            )
+        return plain_containers(result)
+
+    imported = Imported(checked, Torch(), result_shape)
+
+    @functools.wraps(fn, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return imported(*args, **kwargs)
+
+    return wrapped

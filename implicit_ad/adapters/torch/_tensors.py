@@ -1,0 +1,163 @@
+"""Turning tensors into arrays and back: dtypes, devices and who owns the memory."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._bridge import Spec
+
+# Below this many bytes, copying a CPU array is quicker than DLPack's handshake.
+LARGE = 2**17
+CPU = torch.device("cpu")
+HALF = (torch.float16, torch.bfloat16)
+
+_NAMES = (
+    "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
+    "bfloat16 float16 float32 float64 complex64 complex128"
+)
+_TO_NUMPY = {getattr(torch, name): jnp.dtype(name) for name in _NAMES.split()}
+_TO_TORCH = {numpy: native for native, numpy in _TO_NUMPY.items()}
+_BFLOAT16 = _TO_NUMPY[torch.bfloat16]
+_STRIDED = torch.strided
+
+
+def describe(leaf: Any) -> Spec | None:
+    """A tensor's spec, or `None` for any other leaf."""
+    if not isinstance(leaf, Tensor):
+        return None
+    if leaf.layout is not _STRIDED or leaf.is_nested:
+        kind = "nested" if leaf.is_nested else f"sparse ({leaf.layout})"
+        raise TypeError(
+            f"A {kind} tensor cannot cross to JAX. Pass a dense one, from "
+            f"{'to_padded_tensor' if leaf.is_nested else 'to_dense'}(), or its parts."
+        )
+    dtype = _TO_NUMPY.get(leaf.dtype)
+    if dtype is None:
+        raise TypeError(
+            f"A tensor of dtype {leaf.dtype} cannot cross to JAX. Convert it to one of "
+            f"the supported dtypes: {_NAMES.replace(' ', ', ')}."
+        )
+    # `int` pins a symbolic size, since a program is compiled for each shape.
+    return Spec(tuple(map(int, leaf.shape)), dtype)
+
+
+def specs_of(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    """The spec of each tensor."""
+    return tuple(map(describe, tensors))
+
+
+def torch_dtype(dtype: np.dtype) -> torch.dtype:
+    """Torch's name for a NumPy dtype."""
+    if dtype not in _TO_TORCH:
+        raise TypeError(f"An array of dtype {dtype} cannot cross to Torch.")
+    return _TO_TORCH[dtype]
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    """Whether `tensor` can carry a derivative."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    """The values of `tensor` on the host, in its own memory where possible."""
+    if tensor.dtype is torch.bfloat16:
+        bits = tensor.detach().resolve_neg().view(torch.int16)
+        return bits.numpy(force=True).view(_BFLOAT16)
+    return tensor.numpy(force=True)
+
+
+def from_numpy(array: np.ndarray) -> Tensor:
+    """A tensor in the memory of `array`, which must be writable."""
+    if array.dtype == _BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    try:
+        return torch.from_numpy(array)
+    except TypeError:
+        torch_dtype(array.dtype)
+        raise
+
+
+def constant(array: Any) -> Tensor:
+    """A copy of a NumPy or JAX array, as a tensor that follows the others' device."""
+    tensor = from_numpy(np.array(array, order="C"))
+    tensor.__dict__["_follows_device"] = True
+    return tensor
+
+
+def common_device(tensors: Sequence[Tensor]) -> torch.device:
+    """Where `tensors` are. As in Torch, a CPU scalar may be mixed with any device."""
+    devices = {
+        t.device
+        for t in tensors
+        if not (t.is_cpu and (t.ndim == 0 or hasattr(t, "_follows_device")))
+    }
+    if len(devices) > 1:
+        raise ValueError(
+            "Expected all tensors to be on the same device, but found mixed devices: "
+            f"{' and '.join(sorted(map(str, devices)))}. Move them with `.to(device)`."
+        )
+    return devices.pop() if devices else CPU
+
+
+def prepare(tensors: list[Tensor]) -> list[Tensor]:
+    """Bring an operation's inputs to one device."""
+    if all(t.is_cpu for t in tensors):
+        return tensors
+    device = common_device(tensors)
+    return [t.to(device) for t in tensors]
+
+
+def widen(leaf: Any) -> Any:
+    """Half precision as float32, as autocast treats Torch's own solvers."""
+    return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype in HALF else leaf
+
+
+@functools.cache
+def jax_device(device: torch.device) -> Any:
+    """JAX's handle on `device`. Without one it warns, once, and gives the host's."""
+    if device.type == "cpu":
+        return jax.local_devices(backend="cpu")[0]
+    try:
+        found = jax.local_devices(backend="gpu") if device.type == "cuda" else []
+    except RuntimeError:
+        found = []
+    for candidate in found:
+        if candidate.local_hardware_id == (device.index or 0):
+            return candidate
+    warnings.warn(
+        f"JAX has no backend for {device}, so its tensors are copied to the host and "
+        "back at every call. Install JAX's plugin for that device to avoid this.",
+        stacklevel=2,
+    )
+    return jax_device(CPU)
+
+
+def to_jax(tensor: Tensor, x64: bool) -> Any:
+    """An argument for a program. It may share memory with `tensor`."""
+    if tensor.is_cpu:
+        if tensor.nbytes < LARGE:
+            return to_numpy(tensor)
+    elif jax_device(tensor.device).platform == "cpu":
+        return to_numpy(tensor)
+    # DLPack knows nothing of Torch's lazy conjugation and negation.
+    tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    with jax.enable_x64(x64):
+        return jax.dlpack.from_dlpack(tensor)
+
+
+def from_jax(array: jax.Array, device: torch.device) -> Tensor:
+    """A program's result as a tensor, which takes over its memory if it is large."""
+    if device.type != "cpu":
+        torch_dtype(array.dtype)
+        return torch.from_dlpack(array).to(device)
+    if array.nbytes < LARGE:
+        return from_numpy(np.asarray(array).copy())
+    torch_dtype(array.dtype)
+    return torch.from_dlpack(array)

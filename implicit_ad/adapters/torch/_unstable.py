@@ -1,0 +1,148 @@
+"""Every use of a private or unstable part of Torch."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _autograd, _functorch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["FakeTensorMode", "pytree"]
+
+_TRACERS = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
+
+# Whether a `torch.func` transform is running.
+transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
+# Whether a tensor belongs to a `torch.func` transform.
+is_wrapped: Callable[[Tensor], bool] = _functorch.is_functorch_wrapped_tensor
+# Whether a tensor is batched by the older vmap, which `is_grads_batched`, `gradcheck`
+# and `torch.autograd.functional` use, and which ignores a function's `vmap` rule.
+is_legacy_batched: Callable[[Tensor], bool] = _functorch.is_legacy_batchedtensor
+# During a backward pass, whether it has `retain_graph=True`.
+keeps_graph: Callable[[], bool] = _autograd._get_current_graph_task_keep_graph
+any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+
+
+def nonstrict_trace(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Have Dynamo call `fn` on fake tensors, and not read its bytecode."""
+    return torch._dynamo.nonstrict_trace(fn)
+
+
+def in_forward_mode() -> bool:
+    """Whether dual tensors may exist."""
+    return forward_ad._current_level >= 0
+
+
+def intercepting() -> bool:
+    """Whether a dispatch mode, such as a tracer, expects to see every operation."""
+    return torch._C._len_torch_dispatch_stack() > 0 or torch.jit.is_tracing()
+
+
+def recording() -> bool:
+    """Whether operations are going into a graph that will run later."""
+    modes = (torch._C._get_dispatch_mode(key) for key in _TRACERS)
+    return any(mode is not None for mode in modes) or torch.jit.is_tracing()
+
+
+def version(tensor: Tensor) -> int:
+    """A count of the changes made to `tensor` in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def unwrap(tensor: Tensor) -> Tensor:
+    """The value under `torch.func`'s wrappers; of a batch, its first member."""
+    if not is_wrapped(tensor):
+        return tensor
+    inner = unwrap(_functorch.get_unwrapped(tensor))
+    if _functorch.is_batchedtensor(tensor):
+        return inner.select(_functorch.maybe_get_bdim(tensor), 0)
+    return inner
+
+
+def legacy_unbatch(tensor: Tensor, level: int) -> Tensor | None:
+    """`tensor` with the batch of `level` as its first axis, if it has that batch."""
+    if not is_legacy_batched(tensor):
+        return None
+    # A tensor without the level is expanded to the size given, here zero.
+    result = torch._remove_batch_dim(tensor, level, 0, 0)
+    return result if result.shape[0] else None
+
+
+def legacy_level(tensor: Tensor) -> int:
+    """The innermost level at which the older vmap batches `tensor`, or zero."""
+    level = 0
+    while is_legacy_batched(tensor):
+        level += 1
+        tensor = torch._remove_batch_dim(tensor, level, 1, 0)
+    return level
+
+
+def legacy_batch(tensor: Tensor, level: int) -> Tensor:
+    """The inverse of `legacy_unbatch`."""
+    return torch._add_batch_dim(tensor, 0, level)
+
+
+@contextlib.contextmanager
+def _without_saved_tensor_hooks() -> Iterator[None]:
+    hooks = []
+    while (pair := _autograd._top_saved_tensors_default_hooks(True)) is not None:
+        hooks.append(pair)
+        _autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for pair in reversed(hooks):
+            _autograd._push_saved_tensors_default_hooks(*pair)
+
+
+def in_default_modes(fn: Callable[..., Any], *args: Any) -> Any:
+    """Call `fn` as a new thread would, whatever modes this thread is in.
+
+    XLA runs a callback now on the caller's thread and now on one of its own, and the
+    result must not depend on which. Backward passes stay on this thread, since a
+    device's autograd thread may be the one waiting for the callback.
+    """
+    unusual: list[Any] = []
+    if transforming():
+        unusual.append(temporarily_clear_interpreter_stack)
+    if torch._C._len_torch_dispatch_stack():
+        unusual.append(_disable_current_modes)
+    if torch.is_inference_mode_enabled():
+        unusual.append(lambda: torch.inference_mode(False))
+    if any_autocast():
+        unusual.append(torch._C._DisableAutocast)
+    if _autograd._top_saved_tensors_default_hooks(True) is not None:
+        unusual.append(_without_saved_tensor_hooks)
+    grad, threads = torch.is_grad_enabled(), torch._C._is_multithreading_enabled()
+    try:
+        with contextlib.ExitStack() as stack:
+            for mode in unusual:
+                stack.enter_context(mode())
+            torch._C._set_grad_enabled(True)
+            torch._C._set_multithreading_enabled(False)
+            return fn(*args)
+    finally:
+        torch._C._set_grad_enabled(grad)
+        torch._C._set_multithreading_enabled(threads)
+
+
+def draws_random_numbers(fn: Callable[[], Any]) -> bool:
+    """Whether `fn()` runs an operation that can use a random generator."""
+    seen = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            seen.append(torch.Tag.nondeterministic_seeded in func.tags)
+            return func(*args, **(kwargs or {}))
+
+    with Watch():
+        fn()
+    return any(seen)
