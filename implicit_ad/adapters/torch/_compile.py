@@ -3,6 +3,7 @@
 Only Dynamo imports this module, since loading Dynamo takes a second or more.
 """
 
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,52 +12,59 @@ from torch import Tensor
 
 from ..._bridge import Exported
 from ._outward import call
-from ._trees import from_recipe, to_recipe
+from ._trees import Recipe, from_recipe, to_recipe
 from ._unstable import nonstrict_trace
 
-# The objects that compiled graphs refer to, by a number, since graphs hold no objects.
+# A graph holds only tensors and numbers, so it refers to any other object by its place
+# in this list. Both stores grow only when Dynamo compiles, which it limits.
 _objects: list[Any] = []
+# How to rebuild each call's result. Dynamo reads an attribute when it is first used,
+# whereas it would take a snapshot of a dict.
+_recipes = types.SimpleNamespace()
 
 
 @torch.compiler.assume_constant_result
-def _number(value: Any) -> int:
+def _store(value: Any) -> int:
     _objects.append(value)
     return len(_objects) - 1
 
 
-@torch.compiler.assume_constant_result
-def _look_up(number: int) -> Any:
-    return _objects[number]
+def _number(value: Any) -> int:
+    """Store `value`, while tracing. Dynamo guards on its identity."""
+    return _store(value) + 0  # the sum is a plain constant, on which no guard is tried
 
 
-def _encode(recipe: tuple[Any, ...]) -> tuple[Any, ...]:
+def _encode(recipe: Recipe) -> tuple[Any, ...]:
     how, value, keys, parts = recipe
-    if value is None or type(value) in (bool, int, float, str):
-        return how, (False, value), keys, tuple([_encode(part) for part in parts])
-    id(value)  # makes Dynamo guard on the object's identity
-    return how, (True, _number(value)), keys, tuple([_encode(part) for part in parts])
+    encoded = tuple([_encode(part) for part in parts])
+    if how == "static" and type(value) in (int, float):  # perhaps a symbolic one
+        return "number", value, _number(keys), encoded
+    return how, _number(value), _number(keys), encoded
 
 
-def _decode(code: tuple[Any, ...]) -> tuple[Any, ...]:
-    how, (numbered, value), keys, parts = code
-    value = _look_up(value) if numbered else value
-    return how, value, keys, tuple([_decode(part) for part in parts])
+def _decode(code: tuple[Any, ...]) -> Recipe:
+    how, value, keys, parts = code
+    if how == "number":
+        kind = int if isinstance(value, int | torch.SymInt) else float
+        return "static", kind(value), (), ()
+    return how, _objects[value], _objects[keys], tuple(map(_decode, parts))
 
 
 @nonstrict_trace
-def _call(code: tuple[Any, ...], tensors: list[Tensor]) -> Any:
+def _call(name: str, code: tuple[Any, ...], tensors: list[Tensor]) -> list[Tensor]:
     exported, args, kwargs = from_recipe(_decode(code), iter(tensors))
     outputs: list[Tensor] = []
-    recipe = to_recipe(call(exported, args, kwargs), outputs)
-    return outputs, _encode(recipe)
+    vars(_recipes).setdefault(name, to_recipe(call(exported, args, kwargs), outputs))
+    return outputs
 
 
 def call_in_graph(exported: Exported, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`call`, as one node of Dynamo's graph."""
     tensors: list[Tensor] = []
     code = _encode(to_recipe((exported, args, kwargs), tensors))
-    outputs, result = _call(code, tensors)
-    return from_recipe(_decode(result), iter(outputs))
+    name = f"call{_number(None)}"
+    outputs = _call(name, code, tensors)
+    return from_recipe(getattr(_recipes, name), iter(outputs))
 
 
 @torch.compiler.disable(reason="A solver calls a Torch function as often as it needs.")

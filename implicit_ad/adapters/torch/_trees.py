@@ -10,10 +10,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
+import torch
 from torch import Tensor
 
 from ..._bridge import Layout, flatten
 from ._unstable import pytree
+
+# The kind of node, its class or static value, its keys, and its children's recipes.
+Recipe = tuple[str, Any, tuple[Any, ...], tuple[Any, ...]]
 
 _lock = threading.Lock()
 
@@ -37,11 +42,11 @@ def register_containers(tree: Any) -> None:
                 )
 
 
-def to_recipe(tree: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
+def to_recipe(tree: Any, tensors: list[Tensor]) -> Recipe:
     """Append the tensors in `tree` to `tensors`, and return how to rebuild it."""
     kind = type(tree)
-    if isinstance(tree, Tensor):
-        tensors.append(tree)
+    if isinstance(tree, Tensor | np.ndarray):  # Dynamo traces NumPy arrays as tensors
+        tensors.append(tree if isinstance(tree, Tensor) else torch.as_tensor(tree))
         return "tensor", None, (), ()
     if isinstance(tree, dict):
         how, keys, children = "dict", tuple(tree), list(tree.values())
@@ -56,7 +61,7 @@ def to_recipe(tree: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
     return how, kind, keys, tuple([to_recipe(child, tensors) for child in children])
 
 
-def from_recipe(recipe: tuple[Any, ...], tensors: Iterator[Tensor]) -> Any:
+def from_recipe(recipe: Recipe, tensors: Iterator[Tensor]) -> Any:
     """The inverse of `to_recipe`."""
     how, kind, keys, parts = recipe
     if how == "tensor":
