@@ -23,6 +23,7 @@ from ._linear.choice import choose
 # Over the Newton correction, the Jacobian changes by a half at a double root, by more
 # at a higher one, and by next to nothing at a simple one.
 _MAX_JACOBIAN_DRIFT = 0.25
+_DRIFT_RTOL = 0.03
 
 
 def implicit_jvp(
@@ -113,9 +114,9 @@ def _root_jvp(
     if backend.stepper:
         return y, linear_solve(backend, factors, jacobian.matvec, -fn_dot)
 
-    singular = factors.singular
-    if backend.direct:
-        singular |= _is_multiple_root(stop_gradient(fn), frozen, value, backend, factors)
+    factors = backend.certify(factors, frozen)
+    multiple = _is_multiple_root(stop_gradient(fn), frozen, value, backend, factors)
+    singular = factors.singular | multiple
 
     def finish(code: Array, x: Vector) -> Vector:
         if on_failure is OnFailure.RAISE:
@@ -140,13 +141,17 @@ def _is_multiple_root(
     This is Kantorovich's test: how much it changes over one more Newton correction.
     """
     y = jacobian.like
-    solve = lambda b: backend.solve(factors, jacobian.matvec, b)[0]
-    correction = solve(value)
-    drift = solve(jax.jvp(fn, (y - correction,), (correction,))[1]) - correction
+    solve = lambda b: backend.solve(factors, jacobian.matvec, b, rtol=_DRIFT_RTOL)
+    correction, found = solve(value)
     size, eps = max_norm(correction), jnp.finfo(y.dtype).eps
     resolved = size > 100 * eps * max_norm(y)
     near = size < 8 * eps**0.25 * (1 + max_norm(y))
-    return resolved & near & (max_norm(drift) > _MAX_JACOBIAN_DRIFT * size)
+    suspect = found & resolved & near
+    moved = jax.jvp(fn, (y - correction,), (correction,))[1]
+    change = moved - jacobian.matvec(correction)
+    # An iterative solver spends nothing on a right-hand side of zero.
+    drift, _ = solve(jnp.where(suspect, change, 0))
+    return suspect & (max_norm(drift) > _MAX_JACOBIAN_DRIFT * size)
 
 
 def _solve_without_derivative(

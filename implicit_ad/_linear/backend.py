@@ -95,6 +95,13 @@ class Backend(eqx.Module):
     def factorise(self, operator: Operator) -> Factors:
         """The part of the work that all right-hand sides share."""
 
+    def certify(self, factors: Factors, operator: Operator) -> Factors:
+        """`factors`, after any costly test that the matrix is regular.
+
+        A derivative needs that. A Newton step does not, as its result is checked.
+        """
+        return factors
+
     @abc.abstractmethod
     def solve(
         self,

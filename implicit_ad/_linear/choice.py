@@ -7,10 +7,15 @@ import lineax as lx
 from .._core.context import portable
 from .backend import Backend, System
 from .dense import DenseLU
+from .hybrid import Hybrid
+from .krylov import Iterative, Krylov
 from .lineax_solver import Lineax, is_matrix_free
 from .tiny import Elimination
 
 _MAX_TINY = 4
+_MAX_DENSE = 256
+_MAX_DENSE_STEPPER = 2048
+_MAX_HYBRID = 8192
 _MAX_DENSE_BYTES = 2 * 2**30
 
 
@@ -22,12 +27,22 @@ def choose(linear_solver: Any, system: System) -> Backend:
         if not is_matrix_free(linear_solver):
             _refuse_if_too_large(system)
         return Lineax(linear_solver, stepper=system.stepper)
+    if isinstance(linear_solver, Krylov):
+        return Iterative.of(linear_solver, system)
     if linear_solver is not None:
         raise TypeError(
             "`linear_solver` must be None, `Krylov(...)`, `SparseLU(...)` or a Lineax "
             f"solver, but is {linear_solver!r}."
         )
-    _refuse_if_too_large(system)
+    n = system.y.size
+    if n <= (_MAX_DENSE_STEPPER if system.stepper else _MAX_DENSE):
+        return _dense(system)
+    if n <= _MAX_HYBRID and not system.stepper:
+        return Hybrid.of(system, _dense(system))
+    return Iterative.of(Krylov(), system)
+
+
+def _dense(system: System) -> Backend:
     if system.y.size <= _MAX_TINY or portable.value:
         return Elimination(stepper=system.stepper)
     return DenseLU(stepper=system.stepper)

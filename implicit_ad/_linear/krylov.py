@@ -1,0 +1,179 @@
+"""Matrix-free linear solves."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from .._core.tracing import Traced
+from .._core.trees import is_tracer
+from .._core.vectors import Flag, Scalar, Vector, all_finite, max_norm, norm
+from . import preconditioner
+from .backend import Backend, Factors, Matvec, Operator, System
+from .probes import Survey, noise, survey
+from .restarts import Scaled, iterate
+
+_DEFAULT_RTOL = {"float64": 1e-12, "float32": 1e-5}
+_STEPS_PER_UNKNOWN = 10
+_MIN_STEPS, _MAX_STEPS = 200, 20_000
+# A random right-hand side has about 1 / sqrt(n) of its length outside the range of a
+# singular matrix. It is solved for to this fraction of that.
+_PROBE_FRACTION = {"float64": 1e-3, "float32": 0.1}
+
+
+class Krylov(eqx.Module):
+    """A linear solver that needs only products with the Jacobian, and never forms it.
+
+    It runs conjugate gradients if the matrix is symmetric, and restarted GMRES if it is
+    not or if those fail. Equations much smaller than the rest are scaled up first. Each
+    answer is checked against the true residual, and a solve that stalls is a failure.
+
+    Args:
+        rtol: The residual to reach, relative to the right-hand side: by default 1e-12,
+            or 1e-5 in float32. Where rounding prevents that, a small residual that can
+            fall no further is accepted.
+        max_steps: The most iterations in one solve: by default ten for each unknown,
+            but at least 200 and at most 20,000.
+        symmetric: A promise that the matrix and the preconditioner are symmetric.
+            Without a preconditioner, symmetry is detected and this is not needed.
+        preconditioner: `preconditioner(y, args)` does its set-up and returns a linear
+            function that approximates the inverse of the Jacobian, on pytrees like
+            `y`. For a stepper it is `preconditioner(t, y, args, shift)`, and the matrix
+            is `mass - shift * J`. Reverse mode uses that function's transpose.
+
+    Example:
+        ```python
+        def jacobi(y, p):
+            diagonal = 3 * y**2 + 1
+            return lambda v: v / diagonal
+
+        solver = iad.Newton(linear_solver=iad.Krylov(preconditioner=jacobi))
+        p = jnp.linspace(1.0, 10.0, 1000)
+        iad.root_find(lambda y, p: y**3 + y - p, jnp.ones(1000), p, solver=solver)
+        ```
+    """
+
+    rtol: Any = None
+    max_steps: int | None = None
+    symmetric: bool = False
+    preconditioner: Callable | None = None
+
+    def __check_init__(self) -> None:
+        rtol, steps = self.rtol, self.max_steps
+        if rtol is not None and (jnp.ndim(rtol) or not (is_tracer(rtol) or rtol >= 0)):
+            raise ValueError(f"`rtol` must be a scalar that is not negative: {rtol!r}.")
+        if steps is not None and not (isinstance(steps, numbers.Integral) and steps > 0):
+            raise ValueError(f"`max_steps` must be a positive integer: {steps!r}.")
+        if not (self.preconditioner is None or callable(self.preconditioner)):
+            raise TypeError(
+                "`preconditioner` must be a function `(y, args) -> linear function`, or "
+                f"`(t, y, args, shift) -> ...` for a stepper: {self.preconditioner!r}."
+            )
+
+
+class _Prepared(NamedTuple):
+    survey: Survey
+    preconditioner: Traced | None
+    regular: Flag
+
+
+class Iterative(Backend):
+    """`Krylov`, set up for a system."""
+
+    name = "krylov"
+    direct = False
+    rtol: Scalar
+    max_steps: Any
+    set_up: Traced | None
+    symmetric: bool = eqx.field(static=True)
+    lenient: bool = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, settings: Krylov, system: System) -> "Iterative":
+        rtol, set_up = settings.rtol, None
+        if rtol is None:
+            rtol = _DEFAULT_RTOL["float32" if system.layout.eps > 1e-10 else "float64"]
+        if settings.preconditioner is not None:
+            set_up = preconditioner.convert(settings.preconditioner, system)
+        return cls(
+            jax.lax.stop_gradient(jnp.asarray(rtol, system.y.dtype)),
+            settings.max_steps or _default_steps(system.y.size),
+            set_up,
+            bool(settings.symmetric),
+            system.lenient,
+            stepper=system.stepper,
+        )
+
+    def factorise(self, operator: Operator) -> Factors:
+        found = survey(operator.matvec, operator.like)
+        linear = None
+        if self.set_up is not None:
+            linear = preconditioner.prepare(self.set_up, operator.point)
+        finite = all_finite(1 / found.rows)
+        return Factors(_Prepared(found, linear, finite), ~finite)
+
+    def certify(self, factors: Factors, operator: Operator) -> Factors:
+        if self.lenient:
+            return factors
+        steps = jnp.maximum(self.max_steps, _default_steps(operator.like.size))
+        return self.distrust(factors, self.condition(factors, operator, steps) == jnp.inf)
+
+    def condition(self, factors: Factors, operator: Operator, max_steps: Any) -> Scalar:
+        """How much the inverse of the scaled matrix lengthens a random vector.
+
+        It is infinite if that solve fails, as it must when the matrix is singular. A
+        solve for a derivative need not, since its right-hand side is special.
+        """
+        matrix = self._scaled(factors.data, operator.matvec, transpose=False)
+        probe = noise(operator.like, -1)
+        fraction = _PROBE_FRACTION[self.rtol.dtype.name] / norm(probe)
+        rtol = jnp.maximum(self.rtol, fraction)
+        x, ok = iterate(matrix, probe / matrix.weights, rtol, max_steps)
+        return jnp.where(ok, norm(x) / norm(probe), jnp.inf)
+
+    @staticmethod
+    def distrust(factors: Factors, flag: Flag) -> Factors:
+        """`factors`, with which no solve converges if `flag`."""
+        data = factors.data._replace(regular=factors.data.regular & ~flag)
+        return Factors(data, factors.singular)
+
+    def solve(
+        self,
+        factors: Factors,
+        matvec: Matvec,
+        b: Vector,
+        *,
+        transpose: bool = False,
+        rtol: Any = None,
+    ) -> tuple[Vector, Flag]:
+        prepared: _Prepared = factors.data
+        rtol = self.rtol if rtol is None else jnp.maximum(self.rtol, rtol)
+        steps = jnp.where(prepared.regular, self.max_steps, 0).astype(jnp.int32)
+        x, ok = iterate(self._scaled(prepared, matvec, transpose), b, rtol, steps)
+        if self.lenient:
+            ok = prepared.regular & all_finite(x)
+        zero = max_norm(b) == 0
+        return jnp.where(zero, 0, x), ok | zero
+
+    def _scaled(self, prepared: _Prepared, matvec: Matvec, transpose: bool) -> Scaled:
+        weights = rows = prepared.survey.rows
+        scale = lambda v: rows * v
+        if transpose and self.stepper:
+            # A step's matrix is near its mass, whose columns need no survey of their own.
+            weights = jnp.ones_like(rows)
+        elif transpose:
+            weights = survey(lambda v: matvec(scale(v)), rows).rows
+        if prepared.preconditioner is None:
+            right = scale if transpose else lambda v: v
+            symmetric = self.symmetric | prepared.survey.symmetric
+            return Scaled(matvec, weights, right, scale, symmetric)
+        inverse = preconditioner.product(prepared.preconditioner, transpose)
+        right = lambda v: inverse(v / weights)
+        return Scaled(matvec, weights, right, inverse, self.symmetric)
+
+
+def _default_steps(n: int) -> int:
+    return max(_MIN_STEPS, min(_MAX_STEPS, _STEPS_PER_UNKNOWN * n))

@@ -1,0 +1,111 @@
+"""Krylov cycles, restarted from the true residual until that is small."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from .._core.unstable import unvmap_any
+from .._core.vectors import Flag, Scalar, Vector, max_norm, nonzero_or_one, norm
+from .backend import Matvec
+from .iterations import Cycle, conjugate_gradients, gmres
+
+# GMRES keeps as many vectors as hold this many numbers, within these limits.
+_BASIS_ENTRIES = 2**21
+_MIN_BASIS, _MAX_BASIS = 16, 256
+# A cycle that leaves more of the residual than this has stalled.
+_STALLED = 0.999
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaled:
+    """A matrix `A` as the iterations see it: `weights * A(right(v))` is well scaled.
+
+    Attributes:
+        matvec: The product with `A`.
+        weights: The weight of each equation in the norm of the residual.
+        right: GMRES's right preconditioner.
+        precondition: The preconditioner of conjugate gradients.
+        symmetric: Whether to start with conjugate gradients; `False` if known not to.
+    """
+
+    matvec: Matvec
+    weights: Vector
+    right: Matvec
+    precondition: Matvec
+    symmetric: Flag | bool
+
+
+class _Restart(NamedTuple):
+    x: Vector
+    residual: Vector
+    size: Scalar
+    steps: Int[Array, ""]
+    conjugate: Flag
+    rounded: Flag
+    active: Flag
+
+
+def iterate(matrix: Scaled, b: Vector, rtol: Any, max_steps: Any) -> tuple[Vector, Flag]:
+    """The best `x` found for `A x = b`, and whether its relative residual meets `rtol`.
+
+    A residual that only rounding keeps above `rtol` passes too, if it is small.
+    """
+    unit = nonzero_or_one(max_norm(matrix.weights * b)).astype(b.dtype)
+    b = b / unit
+    size = norm(matrix.weights * b)
+    target = jnp.asarray(rtol, size.dtype) * size
+
+    def restart(state: _Restart) -> _Restart:
+        budget = jnp.where(state.active, max_steps - state.steps, 0)
+        cycle, was_conjugate = _cycle(matrix, state, 0.9 * target, budget)
+        x = state.x + cycle.x
+        residual = b - matrix.matvec(x)
+        size = norm(matrix.weights * residual)
+        # In exact arithmetic the recurrence and the true residual agree.
+        rounded = (size > state.size / 2) & (size > 1.5 * cycle.claimed)
+        progress = size < _STALLED * state.size
+        steps = state.steps + cycle.steps
+        conjugate = was_conjugate & (cycle.claimed <= target)
+        keep = lambda new, old: jnp.where(state.active & (size < state.size), new, old)
+        size = keep(size, state.size)
+        rounded = jnp.where(state.active, rounded, state.rounded)
+        active = state.active & (size > target) & (steps < max_steps) & ~rounded
+        active &= progress | (was_conjugate & ~conjugate)
+        x, residual = keep(x, state.x), keep(residual, state.residual)
+        return _Restart(x, residual, size, steps, conjugate, rounded, active)
+
+    no = jnp.zeros_like(size, bool)
+    steps = jnp.zeros_like(size, jnp.int32)
+    start = _Restart(
+        jnp.zeros_like(b), b, size, steps, no | matrix.symmetric, no, size > target
+    )
+    end = jax.lax.while_loop(lambda s: unvmap_any(s.active), restart, start)
+    small = end.size <= jnp.finfo(b.dtype).eps ** (1 / 3) * size
+    ok = jnp.isfinite(size) & ((end.size <= target) | (end.rounded & small))
+    return jnp.where(jnp.isfinite(size), end.x * unit, jnp.nan), ok
+
+
+def _cycle(
+    matrix: Scaled, state: _Restart, target: Scalar, budget: Array
+) -> tuple[Cycle, Flag]:
+    """A correction to `state.x`, and whether it came from conjugate gradients."""
+    weights, n = matrix.weights, state.x.size
+
+    def minimal() -> Cycle:
+        size = min(n, max(_MIN_BASIS, min(_MAX_BASIS, _BASIS_ENTRIES // n)))
+        matvec = lambda v: weights * matrix.matvec(matrix.right(v))
+        cycle = gmres(matvec, weights * state.residual, target, budget, size)
+        return cycle._replace(x=matrix.right(cycle.x))
+
+    def conjugate() -> Cycle:
+        return conjugate_gradients(
+            matrix.matvec, matrix.precondition, state.residual, weights, target, budget
+        )
+
+    if matrix.symmetric is False:
+        return minimal(), state.conjugate
+    symmetric = ~unvmap_any(state.active & ~state.conjugate)
+    return jax.lax.cond(symmetric, conjugate, minimal), symmetric & state.conjugate
