@@ -1,0 +1,177 @@
+"""A JAX function on pytrees, as a program on the arrays and numbers among them."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from pyadjoint import stop_annotating
+
+from ..._bridge import Cache, Layout, Program, Spec, flatten, guarded
+from ..._bridge.flatten import is_array, is_key
+from ..._bridge.program import Indices, substitute
+from ._overloaded import is_overloaded, plain
+
+# `(used outputs, their cotangents) -> gradients`, from a forward pass's residuals.
+Pullback = Callable[[Indices, Sequence[Any]], list[Any]]
+
+
+def is_numeric(leaf: Any) -> bool:
+    """Whether `leaf` is an array or a number. A `bool` is an option, not a number."""
+    return is_overloaded(leaf) or is_array(leaf) or type(leaf) in (int, float)
+
+
+def snapshot(leaf: Any) -> Any:
+    """The value of a numeric leaf, as an array that nobody else can change."""
+    return leaf if isinstance(leaf, jax.Array) else np.array(plain(leaf))
+
+
+def _spec(array: Any) -> Spec:
+    return Spec(array.shape, array.dtype)
+
+
+class _Uncompiled(Program):
+    """A program that runs operation by operation, so Python can branch on values."""
+
+    def __init__(self, fn: Callable[..., Sequence[Any]], x64: bool) -> None:
+        super().__init__(fn, x64)
+        self.fn = lambda *arrays: fn(*map(jnp.asarray, arrays))  # type: ignore[assignment]
+
+    def derive(self, key: Hashable, fn: Callable[..., Sequence[Any]]) -> Program:
+        return _Uncompiled(fn, self.x64)
+
+
+class Operation:
+    """A function, for one structure of its arguments.
+
+    Attributes:
+        program: The function, on the `snapshot`s of the leaves.
+        result: `result.unflatten(outputs)` is what the function last returned.
+    """
+
+    result: Layout
+
+    def __init__(
+        self, fn: Callable[..., Any], layout: Layout, leaves: list[Any], jit: bool
+    ) -> None:
+        # As in JAX, a Python number does not widen the arrays that it meets.
+        weak = [not hasattr(leaf, "dtype") for leaf in leaves]
+        arrays = [snapshot(leaf) for leaf in leaves]
+
+        def flat(*inputs: Any) -> list[Any]:
+            args, kwargs = layout.unflatten(
+                jax.lax.full_like(0.0 if x.dtype.kind == "f" else 0, x) if flag else x
+                for x, flag in zip(inputs, weak, strict=True)
+            )
+            with stop_annotating():
+                result = fn(*args, **kwargs)
+            outputs, self.result = flatten(result, is_numeric)
+            outputs = [jnp.asarray(plain(y)) for y in outputs]
+            if any(map(jnp.iscomplexobj, outputs)):
+                raise TypeError(
+                    "pyadjoint differentiates real numbers, but the function returned "
+                    "a complex array. Return its real and imaginary parts."
+                )
+            return outputs
+
+        narrow = [x for x in arrays if not is_key(x) and not _spec(x).wide]
+        x64 = (
+            bool(jax.enable_x64.value)
+            or not any(_spec(x).inexact for x in narrow)
+            or any(_is_wide(leaf) for leaf in leaves)
+        )
+        self.program = (Program if jit else _Uncompiled)(flat, x64)
+        if jit:
+            self.program.out_specs(tuple(map(_spec, arrays)))
+        self._jit = jit
+        self._rigid: set[Indices] = set()
+
+    def linearize(
+        self, arrays: list[Any], wrt: Indices
+    ) -> tuple[list[Any], Pullback | None]:
+        """The outputs, and their pullback unless the function has none."""
+        if wrt and wrt not in self._rigid:
+            linearize = self._linearize if self._jit else self._linearize_uncompiled
+            # A function without a derivative still evaluates. Any other fault recurs.
+            with contextlib.suppress(TypeError, ValueError, NotImplementedError):
+                return linearize(arrays, wrt)
+            outputs = self.program(*arrays)
+            self._rigid.add(wrt)
+            return outputs, None
+        return self.program(*arrays), None
+
+    def _linearize(self, arrays: list[Any], wrt: Indices) -> tuple[list[Any], Pullback]:
+        passes = self.program.linearize(tuple(map(_spec, arrays)), wrt)
+        results = passes.forward(*arrays)
+        saved = [arrays[i] for i in passes.kept] + results[passes.n_outputs :]
+        pullback = lambda used, cotangents: passes.backward(used)(*saved, *cotangents)
+        return results[: passes.n_outputs], pullback
+
+    def _linearize_uncompiled(
+        self, arrays: list[Any], wrt: Indices
+    ) -> tuple[list[Any], Pullback]:
+        program, primals = self.program, [arrays[i] for i in wrt]
+        varied = lambda *xs: program.fn(*substitute(arrays, wrt, xs))
+        with jax.enable_x64(program.x64):
+            outputs, linear = guarded(jax.linearize, varied, *primals)
+
+        def pullback(used: Indices, cotangents: Sequence[Any]) -> list[Any]:
+            chosen = lambda *tangents: [linear(*tangents)[i] for i in used]
+            backward = lambda *cts: jax.linear_transpose(chosen, *primals)(list(cts))
+            return _Uncompiled(backward, program.x64)(*cotangents)
+
+        return guarded(jax.block_until_ready, outputs), pullback
+
+
+def _is_wide(leaf: Any) -> bool:
+    """Whether `leaf` needs 64-bit types. An `AdjFloat` does, a Python number not."""
+    if not hasattr(leaf, "dtype"):
+        return is_overloaded(leaf)
+    return not is_key(leaf) and _spec(leaf).wide
+
+
+class Operations:
+    """A bounded cache of operations, by function and structure of the arguments."""
+
+    def __init__(self, jit: bool, size: int = 64) -> None:
+        self._jit = jit
+        self._cache: Cache[Any] = Cache(size)
+
+    def find(
+        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Operation, list[Any]]:
+        """The operation for this call, and the leaves that are its inputs.
+
+        Python numbers are inputs, so that a new one compiles nothing, unless `fn` needs
+        their values: an axis, say.
+        """
+        attempts = [
+            is_numeric,
+            lambda leaf: is_numeric(leaf) and type(leaf) is not int,
+            lambda leaf: is_overloaded(leaf) or is_array(leaf),
+        ]
+        *lenient, last = attempts if self._jit else attempts[1:2]
+        for crosses in lenient:
+            operation, leaves = self._find(fn, (args, kwargs), crosses, lenient=True)
+            if operation:
+                return operation, leaves
+        return self._find(fn, (args, kwargs), last, lenient=False)
+
+    def _find(
+        self, fn: Callable[..., Any], tree: Any, crosses: Callable, lenient: bool
+    ) -> tuple[Any, list[Any]]:
+        leaves, layout = flatten(tree, crosses)
+
+        def build() -> Operation | bool:
+            try:
+                return Operation(fn, layout.frozen(), leaves, self._jit)
+            except Exception:
+                if lenient and any(type(leaf) in (int, float) for leaf in leaves):
+                    return False
+                raise
+
+        kinds = [_spec(x) if hasattr(x, "dtype") else type(x) for x in leaves]
+        key = (fn, layout.key(), *kinds, bool(jax.enable_x64.value))
+        return self._cache.get(key, build), leaves
