@@ -18,7 +18,9 @@ from .errors import guarded
 from .flatten import Layout, Spec, flatten, spec_of
 from .foreign import Framework, Native
 from .inward import Imported
+from .nesting import in_callback
 from .outward import Bound, Exported
+from .passes import Saved, run_and_save
 from .program import Linearized, Program
 from .weights import Weights
 
@@ -32,9 +34,12 @@ __all__ = [
     "Linearized",
     "Native",
     "Program",
+    "Saved",
     "Spec",
     "Weights",
     "flatten",
     "guarded",
+    "in_callback",
+    "run_and_save",
     "spec_of",
 ]

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._core.context import quiet
 from .._core.unstable import Tracer, eval_context
 from .cache import Cache
 from .flatten import Layout, Spec, flatten, is_array, spec_of
@@ -46,7 +47,8 @@ class Imported:
             (args, kwargs), lambda x: is_array(x) or type(x) in (float, complex)
         )
         arrays = [jnp.asarray(x) for x in leaves]
-        key = (layout.key(), *map(spec_of, arrays), bool(jax.enable_x64.value))
+        context = bool(jax.enable_x64.value), quiet.value
+        key = (layout.key(), *map(spec_of, arrays), context)
         function, result = self._functions.get(
             key, lambda: self._specialise(layout.frozen(), arrays)
         )
@@ -54,10 +56,12 @@ class Imported:
 
     def _specialise(self, layout: Layout, arrays: list[Any]) -> tuple[Foreign, Layout]:
         fn, framework = self.fn, self._framework
+        hushed = quiet.value
 
         def call(tensors: Sequence[Any]) -> tuple[list[Any], Layout]:
             args, kwargs = layout.unflatten(tensors)
-            result = fn(*args, **kwargs)
+            with quiet(hushed):  # for a solve inside `fn`, on the callback's thread
+                result = fn(*args, **kwargs)
             return flatten(result, lambda x: framework.describe(x) is not None)
 
         if self._result_shape is None:

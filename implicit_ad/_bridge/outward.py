@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._core.context import quiet
 from .cache import Cache
 from .flatten import Layout, Spec, flatten, is_array, is_key, spec_of
 from .program import Indices, Program, substitute
@@ -100,7 +101,7 @@ class Exported:
             layout = Layout(treedef, static).frozen()
             return _trace(self.fn, layout, tuple(specs), dict(keys), varying, x64)
 
-        key = (Layout(treedef, tuple(masked)).key(), *specs, *keys, x64)
+        key = (Layout(treedef, tuple(masked)).key(), *specs, *keys, x64, quiet.value)
         family = self._families.get(key, lambda: _Family(floats, trace()))
         if not floats:
             return family.bound, tensors
@@ -152,6 +153,7 @@ def _trace(
     slots = tuple(floats[i] for i in varying)
     n = len(specs)
     layouts: dict[str, Layout] = {}
+    hushed = quiet.value  # derivatives are traced later, outside of the caller's context
 
     def flat(*arrays: Any) -> list[Any]:
         inputs = list(arrays[:n])
@@ -161,7 +163,8 @@ def _trace(
         scalars = [jax.lax.full_like(0.0, x) for x in arrays[n:]]
         static = tuple(substitute(layout.static, slots, scalars))
         args, kwargs = Layout(layout.treedef, static).unflatten(inputs)
-        outputs, layouts["result"] = flatten(fn(*args, **kwargs))
+        with quiet(hushed or quiet.value):
+            outputs, layouts["result"] = flatten(fn(*args, **kwargs))
         outputs = [jax.random.key_data(y) if is_key(y) else y for y in outputs]
         return [_narrow(y) if narrow else jnp.asarray(y) for y in outputs]
 

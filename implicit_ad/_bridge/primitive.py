@@ -16,6 +16,7 @@ from .._core.unstable import Primitive, ShapedArray, ad, batching, eval_context,
 from .errors import hold
 from .flatten import Spec, spec_of
 from .foreign import Foreign
+from .nesting import running
 from .program import conjugate, substitute
 
 foreign_p = Primitive("foreign")
@@ -126,12 +127,16 @@ def _staged(*operands: Any, function: Foreign, depth: int) -> list[jax.Array]:
 
 def _lower_callback(ctx: Any, *operands: Any, function: Foreign, depth: int) -> Any:
     avals = list(ctx.avals_out)
+    client = ctx.module_context.get_backend()
 
     def callback(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+        outer, running.client = running.client, client
         try:
             outputs = function(arrays, depth)
         except BaseException as error:
             raise hold(error) from None
+        finally:
+            running.client = outer
         return tuple(
             np.ascontiguousarray(y).reshape(-1).view(aval.dtype).reshape(aval.shape)
             for y, aval in zip(outputs, avals, strict=True)

@@ -10,6 +10,7 @@ from .._core.unstable import Tracer, eval_jaxpr
 from .cache import Cache
 from .errors import guarded
 from .flatten import Spec, is_key, spec_of
+from .nesting import in_callback, run_nested
 
 Indices = tuple[int, ...]
 
@@ -54,7 +55,7 @@ class Program:
 
     def _run(self, arrays: Sequence[Any]) -> list[jax.Array]:
         with jax.enable_x64(self.x64):
-            outputs = self.fn(*arrays)
+            outputs = run_nested(self.fn, arrays) if in_callback() else self.fn(*arrays)
         # The inputs may be the caller's own memory, which it is then free to change.
         for output in outputs:
             output.block_until_ready()

@@ -4,6 +4,7 @@ from equinox.internal import unvmap_any, unvmap_max
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive
 from jax.interpreters import ad, batching, mlir
+from jaxlib.xla_client import make_cpu_client
 
 __all__ = [
     "ClosedJaxpr",
@@ -16,6 +17,7 @@ __all__ = [
     "batching",
     "eval_context",
     "eval_jaxpr",
+    "make_cpu_client",
     "mlir",
     "unvmap_any",
     "unvmap_max",

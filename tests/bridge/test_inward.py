@@ -46,9 +46,9 @@ def coupled(x, y):
 X = np.random.default_rng(0).normal(size=(2, 3, 2))
 Y = np.random.default_rng(1).normal(size=(3, 2))
 TRANSFORMS = {
-    "shared input": lambda f: jax.grad(
-        lambda y: jax.vmap(f, (0, None))(X[0], y).prod()
-    )(Y[0]),
+    "shared input": lambda f: jax.grad(lambda y: jax.vmap(f, (0, None))(X[0], y).prod())(
+        Y[0]
+    ),
     "points and directions": lambda f: jax.vmap(jax.jacfwd(f, (0, 1)), (0, None))(
         X[0], Y[0]
     ),

@@ -34,9 +34,7 @@ def test_derived_programs_compose():
     second = program.vjp((0,), (0,)).jvp((0,))
     assert second(x, n, one, one) == [144]
     mapped = second.vmap((0, None, None, None))
-    np.testing.assert_array_equal(
-        mapped(np.array([1.0, 2.0]), n, one, one), [[36, 144]]
-    )
+    np.testing.assert_array_equal(mapped(np.array([1.0, 2.0]), n, one, one), [[36, 144]])
     assert program.jvp((0,)) is program.jvp((0,))
 
 

@@ -4,6 +4,7 @@ They come from plain autograd. `torch.func` would reject a function that calls
 `torch.autograd.grad` itself, or uses an `autograd.Function` of the older form.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,9 @@ from ._tensors import describe, from_numpy, to_numpy, torch_dtype
 from ._unstable import FakeTensorMode, in_default_modes
 
 Indices = tuple[int, ...]
+
+# How Torch says that one of its own backward kernels has no derivative.
+_NO_DOUBLE_BACKWARD = re.compile("derivative for .* is not implemented|double backward")
 
 
 class Torch(Framework):
@@ -63,12 +67,21 @@ class Torch(Framework):
         cotangents = [torch.zeros_like(y, requires_grad=True) for y in outputs]
         try:
             gradients = _transpose(outputs, varied, True)(cotangents)
-            _require_derivatives(gradients)
         except _OnceDifferentiable:
             if again:
                 raise
             return _by_rows(outputs, varied)
-        return _transpose(gradients, cotangents, again)
+        transposed = _transpose(gradients, cotangents, again)
+
+        def push(tangents: Sequence[Tensor]) -> list[Tensor]:
+            try:
+                return transposed(tangents)
+            except RuntimeError as error:
+                if again or not _NO_DOUBLE_BACKWARD.search(str(error)):
+                    raise
+            return _by_rows(outputs, varied)(tangents)
+
+        return push
 
     def vmap(self, fn: Native, mapped: tuple[bool, ...]) -> Native:
         def batched(inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -163,13 +176,6 @@ def _graph_check(node: Any) -> Any:
                 raise _OnceDifferentiable(name)
 
     return check
-
-
-def _require_derivatives(gradients: Sequence[Tensor]) -> None:
-    """Raise now if one of Torch's own backward kernels has no derivative."""
-    for node in nodes(gradients):
-        if node.name().endswith(("NotImplemented", "CompiledFunctionBackwardBackward")):
-            raise _OnceDifferentiable(node.name())
 
 
 def _by_rows(outputs: list[Tensor], inputs: list[Tensor]) -> Native:

@@ -10,8 +10,8 @@ import torch
 
 from ..._bridge import Imported
 from ._framework import Torch
+from ._random import Draw, default_generators
 from ._tensors import CPU
-from ._unstable import draws_random_numbers
 
 
 def plain_containers(tree: Any) -> Any:
@@ -21,22 +21,6 @@ def plain_containers(tree: Any) -> Any:
     return jax.tree.map(
         lambda x: tuple(x) if type(x).__module__ == "torch.return_types" else x, tree
     )
-
-
-def random_state(device: torch.device) -> list[torch.Tensor]:
-    """The state of Torch's default generators, on the host and on `device`."""
-    if device.type == "cpu":
-        return [torch.get_rng_state()]
-    return [torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)]
-
-
-def drew_since(
-    state: list[torch.Tensor], device: torch.device, again: Callable[[], Any]
-) -> bool:
-    """Whether a call made since `state` was random. `again` repeats that call."""
-    moved = not all(map(torch.equal, state, random_state(device)))
-    # Another thread may have moved the generator.
-    return moved and draws_random_numbers(again)
 
 
 def _device_of(fn: Any) -> torch.device:
@@ -80,9 +64,9 @@ def from_torch(fn: Callable[..., Any], *, result_shape: Any = None) -> Callable[
             )
             return fn(*moved, **named)
 
-        state = random_state(device)
+        draw = Draw(default_generators(device))
         result = evaluate()
-        if drew_since(state, device, evaluate):
+        if draw.was_used(evaluate):
             raise RuntimeError(
                 "The Torch function draws random numbers, as dropout does, so its value "
                 "and its derivative would disagree. Call `.eval()` on the module, pass "

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import torch
@@ -11,8 +11,12 @@ from ..._bridge import Exported
 from . import _unstable
 from ._autograd import apply
 from ._kernel import Hooks
+from ._swap import swapped
 from ._tensors import constant, describe, prepare, widen
 from ._trees import register_containers
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def export(fn: Callable[..., Any]) -> Exported:
@@ -27,11 +31,25 @@ def call(
     if _unstable.any_autocast():
         args, kwargs = jax.tree.map(widen, (args, kwargs))
     bound, tensors = exported.bind(args, kwargs)
-    outputs = apply(bound.program, hooks, prepare(tensors), bound.specs)
+    outputs = apply(bound.program, hooks, prepare(swapped(tensors)), bound.specs)
     result = bound.layout.unflatten(outputs)
     if _unstable.transforming():
         register_containers(result)
     return result
+
+
+def eager(fn: Callable[P, T]) -> Callable[P, T]:
+    """Keep `torch.compile` out of `fn`, which then breaks the graph."""
+
+    @functools.wraps(fn)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        if torch.compiler.is_dynamo_compiling():
+            from ._compile import call_outside_graph
+
+            return call_outside_graph(fn, *args, **kwargs)
+        return fn(*args, **kwargs)
+
+    return wrapped
 
 
 def to_torch(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._bridge import Spec
+from ..._bridge import Spec, in_callback
 
 # Below this many bytes, copying a CPU array is quicker than DLPack's handshake.
 LARGE = 2**17
@@ -114,6 +114,28 @@ def prepare(tensors: list[Tensor]) -> list[Tensor]:
     return [t.to(device) for t in tensors]
 
 
+def as_state(y0: Any, others: Sequence[Tensor]) -> Any:
+    """A solver's start as inexact tensors. Numbers and integers follow `others`."""
+    given = [x for x in (*jax.tree.leaves(y0), *others) if isinstance(x, Tensor)]
+    device = next((x.device for x in given if not x.is_cpu), CPU)
+    wide = any(x.dtype in (torch.float64, torch.complex128) for x in given)
+    real = torch.float64 if wide else torch.get_default_dtype()
+
+    def convert(leaf: Any) -> Tensor:
+        if isinstance(leaf, np.ndarray | np.generic | jax.Array):
+            leaf = constant(leaf).to(device)
+        elif isinstance(leaf, int | float | complex):
+            dtype = real.to_complex() if isinstance(leaf, complex) else real
+            return torch.tensor(leaf, dtype=dtype, device=device)
+        if not isinstance(leaf, Tensor):
+            raise TypeError(f"`y0` must hold tensors, but holds a {type(leaf).__name__}.")
+        describe(leaf)
+        return leaf if is_inexact(leaf) else leaf.to(real)
+
+    # A solver of ours is a pytree, so it would be taken apart before it was noticed.
+    return jax.tree.map(convert, y0, is_leaf=lambda x: hasattr(x, "rtol"))
+
+
 def widen(leaf: Any) -> Any:
     """Half precision as float32, as autocast treats Torch's own solvers."""
     return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype in HALF else leaf
@@ -142,9 +164,10 @@ def jax_device(device: torch.device) -> Any:
 def to_jax(tensor: Tensor, x64: bool) -> Any:
     """An argument for a program. It may share memory with `tensor`."""
     if tensor.is_cpu:
-        if tensor.nbytes < LARGE:
-            return to_numpy(tensor)
-    elif jax_device(tensor.device).platform == "cpu":
+        through_numpy = tensor.nbytes < LARGE
+    else:
+        through_numpy = jax_device(tensor.device).platform == "cpu"
+    if through_numpy or in_callback():
         return to_numpy(tensor)
     # DLPack knows nothing of Torch's lazy conjugation and negation.
     tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()

@@ -27,6 +27,7 @@ is_legacy_batched: Callable[[Tensor], bool] = _functorch.is_legacy_batchedtensor
 # During a backward pass, whether it has `retain_graph=True`.
 keeps_graph: Callable[[], bool] = _autograd._get_current_graph_task_keep_graph
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+in_function_mode: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 
 
 def nonstrict_trace(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,6 +38,17 @@ def nonstrict_trace(fn: Callable[..., Any]) -> Callable[..., Any]:
 def in_forward_mode() -> bool:
     """Whether dual tensors may exist."""
     return forward_ad._current_level >= 0
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    """Whether `tensor` is dual, even where forward mode is switched off."""
+    with forward_ad._set_fwd_grad_enabled(True):
+        return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def default_device() -> torch.device:
+    """`torch.get_default_device()`, which is a function mode's to set, but quickly."""
+    return torch.get_default_device() if in_function_mode() else torch.device("cpu")
 
 
 def intercepting() -> bool:
@@ -101,6 +113,17 @@ def _without_saved_tensor_hooks() -> Iterator[None]:
             _autograd._push_saved_tensors_default_hooks(*pair)
 
 
+@contextlib.contextmanager
+def _without_function_modes() -> Iterator[None]:
+    depth = torch._C._len_torch_function_stack()
+    modes = [torch._C._pop_torch_function_stack() for _ in range(depth)]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
 def in_default_modes(fn: Callable[..., Any], *args: Any) -> Any:
     """Call `fn` as a new thread would, whatever modes this thread is in.
 
@@ -109,6 +132,8 @@ def in_default_modes(fn: Callable[..., Any], *args: Any) -> Any:
     device's autograd thread may be the one waiting for the callback.
     """
     unusual: list[Any] = []
+    if torch._C._len_torch_function_stack():
+        unusual.append(_without_function_modes)
     if transforming():
         unusual.append(temporarily_clear_interpreter_stack)
     if torch._C._len_torch_dispatch_stack():

@@ -1,0 +1,80 @@
+"""Torch callables inside a compiled solve.
+
+The solve is compiled for the shapes alone. Which callable it calls is one of its
+run-time inputs, so a fresh lambda or a changed weight never compiles it again.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from torch import Tensor
+
+from ..._bridge import Exported, Imported, Spec, flatten
+from ._closure import Closure, Incomplete
+from ._framework import Indices, Torch
+from ._outward import call
+
+
+def _dispatch(handle: Tensor, captured: list[Tensor], inputs: list[Tensor]) -> Any:
+    return Closure.find(handle)(captured, inputs)
+
+
+class _Pinned(Torch):
+    """For a closure with pinned tensors, which cannot stand for a batch of themselves."""
+
+    vectorised = False
+
+    def watch(self, inputs: Sequence[Tensor], wrt: Indices) -> list[Tensor]:
+        closure, watched = Closure.find(inputs[0]), super().watch(inputs, wrt)
+        for i, tensor in enumerate(closure.captured, 1):
+            if i in wrt and id(tensor) in closure.pinned:
+                watched[i] = tensor
+        return watched
+
+
+class Callback(eqx.Module):
+    """A closure as a pytree. Once it has crossed, it is a JAX function."""
+
+    handle: Any
+    captured: list[Any]
+    result: Any  # with a `jax.ShapeDtypeStruct` for each tensor
+    in_specs: tuple[Spec, ...] = eqx.field(static=True)
+    pinned: bool = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, closure: Closure) -> "Callback":
+        result = closure.result.unflatten(spec.struct() for spec in closure.out_specs)
+        captured, pinned = list(closure.captured), bool(closure.pinned)
+        return cls(closure.handle(), captured, result, closure.in_specs, pinned)
+
+    def __call__(self, *inputs: Any) -> Any:
+        pairs = zip(jax.tree.leaves(inputs), self.in_specs, strict=True)
+        arrays = [jnp.asarray(x).astype(spec.dtype) for x, spec in pairs]
+        structs, layout = flatten(
+            self.result, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct)
+        )
+        imported = Imported(_dispatch, _Pinned() if self.pinned else Torch(), structs)
+        return layout.unflatten(imported(self.handle, self.captured, arrays))
+
+
+def solve(
+    exported: Exported, closures: list[Closure], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call `exported(callbacks, *args, **kwargs)`, with a callback for each closure."""
+    hooks = tuple(closure.refresh for closure in closures)
+    while True:
+        before = [len(c.captured) + len(c.pinned) for c in closures]
+        try:
+            result = call(
+                exported, (list(map(Callback.of, closures)), *args), kwargs, hooks
+            )
+        except Incomplete:
+            if before == [len(c.captured) + len(c.pinned) for c in closures]:
+                raise
+        else:
+            for closure in closures:
+                closure.settled = True
+            return result

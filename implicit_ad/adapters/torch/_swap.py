@@ -1,0 +1,79 @@
+"""Seeing, and replacing, the tensors that a Torch function reads from outside."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Generator, Tensor
+from torch.overrides import TorchFunctionMode, handle_torch_function
+
+from ._unstable import in_function_mode
+
+
+class Swap(TorchFunctionMode):
+    """While active, operations get `replace(tensor)` for each tensor from outside.
+
+    A tensor is from outside unless it is one of `inputs`, or an operation under this
+    mode made it. `replace` is asked once about each.
+
+    Attributes:
+        met: The outside tensors, in order of first use.
+        numbers: The Python numbers that operations were given, in order.
+        generators: The random generators that they were given.
+    """
+
+    def __init__(
+        self, replace: Callable[[Tensor], Tensor], inputs: Sequence[Tensor]
+    ) -> None:
+        self.met: list[Tensor] = []
+        self.numbers: list[Any] = []
+        self.generators: list[Generator] = []
+        self._replace = replace
+        self._replacements: dict[int, Tensor] = {}
+        # An outside tensor outlives the call, so no id in here can become its id.
+        self._inside = set(map(id, inputs))
+
+    def made(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is known to be from inside."""
+        return id(tensor) in self._inside and id(tensor) not in self._replacements
+
+    def swap(self, value: Any) -> Any:
+        """`value`, an operation's argument, with its outside tensors replaced."""
+        kind = type(value)
+        if isinstance(value, Tensor):
+            replacement = self._replacements.get(id(value))
+            if replacement is not None:
+                return replacement
+            if id(value) in self._inside:
+                return value
+            self.met.append(value)
+            replacement = self._replacements[id(value)] = self._replace(value)
+            self._inside.add(id(replacement))
+            return replacement
+        if kind is tuple or kind is list:
+            return kind(map(self.swap, value))
+        if kind in (float, int, bool, complex):
+            self.numbers.append(value)
+        elif kind is Generator:
+            self.generators.append(value)
+        return value
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        named = {key: self.swap(value) for key, value in kwargs.items()} if kwargs else {}
+        result = func(*map(self.swap, args), **named)
+        if isinstance(result, Tensor):
+            self._inside.add(id(result))
+        elif isinstance(result, tuple | list):
+            self._inside.update(map(id, result))
+        return result
+
+
+def swapped(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """`tensors` as an operation would get them under the active modes.
+
+    For code that a mode cannot see into, such as an `autograd.Function`.
+    """
+    if tensors and in_function_mode():
+        return handle_torch_function(swapped, (), list(tensors))
+    return list(tensors)
