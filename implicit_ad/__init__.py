@@ -3,17 +3,67 @@
 from ._core.custom_jvp import fixed_custom_jvp
 from ._core.solution import Solution
 from ._implicit import implicit_jvp
+from ._layers import FixedPoint, LeastSquares, Minimise, ODESolve, ODEStep, RootFind
 from ._linear.krylov import Krylov
-from ._nonlinear.adjoints import ImplicitAdjoint
-from ._nonlinear.solve import root_find
+from ._nonlinear.adjoints import (
+    AbstractNonlinearAdjoint,
+    ImplicitAdjoint,
+    NeumannAdjoint,
+    PhantomAdjoint,
+    UnrolledAdjoint,
+)
+from ._nonlinear.api import fixed_point, least_squares, minimise, root_find
+from ._nonlinear.solvers.base import AbstractNonlinearSolver
 from ._nonlinear.solvers.newton import Newton
+from ._nonlinear.solvers.robust import Robust
+from ._ode.adjoints.base import AbstractODEAdjoint
+from ._ode.adjoints.continuous import BacksolveAdjoint, InterpolatingAdjoint
+from ._ode.adjoints.discrete import DiscreteAdjoint
+from ._ode.events import Event
+from ._ode.odeint import odeint
+from ._ode.steady import steady_state
+from ._ode.steppers.base import AbstractStepper, Step
+from ._ode.steppers.dirk import ImplicitEuler, ImplicitMidpoint, Kvaerno5
+from ._ode.steppers.radau import Radau5
+from ._ode.steppers.rodas import Rodas5P
+from ._ode.steppers.tsit5 import Tsit5
 
 __all__ = [
+    "AbstractNonlinearAdjoint",
+    "AbstractNonlinearSolver",
+    "AbstractODEAdjoint",
+    "AbstractStepper",
+    "BacksolveAdjoint",
+    "DiscreteAdjoint",
+    "Event",
+    "FixedPoint",
     "ImplicitAdjoint",
+    "ImplicitEuler",
+    "ImplicitMidpoint",
+    "InterpolatingAdjoint",
     "Krylov",
+    "Kvaerno5",
+    "LeastSquares",
+    "Minimise",
+    "NeumannAdjoint",
     "Newton",
+    "ODESolve",
+    "ODEStep",
+    "PhantomAdjoint",
+    "Radau5",
+    "Robust",
+    "Rodas5P",
+    "RootFind",
     "Solution",
+    "Step",
+    "Tsit5",
+    "UnrolledAdjoint",
     "fixed_custom_jvp",
+    "fixed_point",
     "implicit_jvp",
+    "least_squares",
+    "minimise",
+    "odeint",
     "root_find",
+    "steady_state",
 ]

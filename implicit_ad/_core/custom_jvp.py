@@ -7,8 +7,8 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import numpy as np
 
+from .sealing import sealed
 from .trees import is_tracer
 
 
@@ -75,20 +75,7 @@ class fixed_custom_jvp:
 
         call.defjvp(call_jvp, symbolic_zeros=self._symbolic_zeros)
         primals = [arg for i, arg in enumerate(args) if i not in positions]
-        return _sealed(call, jax.lax.stop_gradient(tracers), *primals)
-
-
-def _sealed(call: Callable, *args: Any) -> Any:
-    """`call(*args)`, in a form whose rule survives inside `lax.scan`.
-
-    JAX 0.10 inlines a custom_jvp when it differentiates a scan in reverse, so the next
-    derivative silently ignores the rule. It leaves alone what is inside a checkpoint,
-    and this policy makes that recompute nothing.
-    """
-    if not is_tracer(jax.lax.neg(np.float32(0))):
-        return call(*args)  # Nothing is being staged, and values may be concrete.
-    policy = jax.checkpoint_policies.everything_saveable
-    return jax.checkpoint(lambda: call(*args), prevent_cse=False, policy=policy)()
+        return sealed(lambda: call(jax.lax.stop_gradient(tracers), *primals))
 
 
 def _positional(fn: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple:

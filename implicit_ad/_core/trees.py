@@ -37,8 +37,11 @@ def without_zeros(tangents: Sequence[Any]) -> list[Array | None]:
 
 
 def partial_jvp(
-    fn: Callable[[list], Any], primals: Sequence[Any], tangents: Sequence[Array | None]
-) -> tuple[Any, Any]:
+    fn: Callable[[list], Any],
+    primals: Sequence[Any],
+    tangents: Sequence[Array | None],
+    has_aux: bool = False,
+) -> tuple:
     """`jax.jvp` of `fn(primals)` in just those that have a tangent.
 
     A zero tangent would not do for the others: it turns an infinite partial derivative
@@ -49,6 +52,7 @@ def partial_jvp(
         lambda *xs: fn(replace(primals, active, xs)),
         [primals[i] for i in active],
         [tangents[i] for i in active],
+        has_aux=has_aux,
     )
 
 
@@ -58,3 +62,30 @@ def replace(items: Sequence[Any], positions: Sequence[int], new: Sequence[Any]) 
     for i, x in zip(positions, new, strict=True):
         result[i] = x
     return result
+
+
+def floats(tree: PyTree) -> list[Array]:
+    """The leaves of `tree` that can carry a derivative."""
+    return [x for x in jax.tree.leaves(tree) if is_inexact(x)]
+
+
+def with_floats(tree: PyTree, new: Sequence[Any]) -> PyTree:
+    """`tree`, with `new` in place of `floats(tree)`."""
+    remaining = iter(new)
+    return jax.tree.map(lambda x: next(remaining) if is_inexact(x) else x, tree)
+
+
+def take(tree: PyTree, i: Any) -> PyTree:
+    """Row `i` of each leaf."""
+    return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, i, 0, False), tree)
+
+
+def put(tree: PyTree, i: Any, row: PyTree) -> PyTree:
+    """`tree`, with `row` as row `i` of each leaf."""
+    update = lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new, i, 0)
+    return jax.tree.map(update, tree, row)
+
+
+def rows_like(tree: PyTree, count: int) -> PyTree:
+    """Zeros for `count` rows shaped as `tree`."""
+    return jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), tree)

@@ -1,0 +1,220 @@
+"""Derivatives of every mode and order, from one forward and one reverse rule.
+
+Every derivative of a function `f` at `x` is a partial derivative of the multilinear form
+
+    c . D^k f(x)[v_1, ..., v_k].
+
+Leaving out the cotangent `c` gives a directional derivative, and leaving out one of the
+directions gives a gradient. One primitive stands for the whole family: its jvp adds a
+direction, and its transpose changes which argument is left out. JAX never looks inside
+the rules, so they may use loops of any length.
+"""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from .failure import OnFailure, raise_on
+from .results import Code, first_failure
+from .trees import stop_gradient
+from .unstable import Primitive, ShapedArray, ad, batching, mlir
+from .vectors import Flag, all_finite
+
+# One entry for each input, or for each output. `None` is zero.
+Slot = list[Array | None]
+
+
+class Derivatives(eqx.Module):
+    """The rules for a function from a list of arrays to a list of arrays.
+
+    Each also returns a code. Unless that is success, the derivative raises or is NaN.
+    It is zero, whatever the rule gives, if a direction or the cotangent is all zeros.
+    """
+
+    on_failure: OnFailure = eqx.field(static=True)
+
+    @abc.abstractmethod
+    def forward(
+        self, point: list[Array], directions: list[Slot]
+    ) -> tuple[list[Array], Int[Array, ""]]:
+        """The derivative of every output, along each of `directions` in turn."""
+
+    @abc.abstractmethod
+    def reverse(
+        self,
+        point: list[Array],
+        directions: list[Slot],
+        cotangent: Slot,
+        wanted: tuple[int, ...],
+    ) -> tuple[list[Array], Int[Array, ""]]:
+        """The gradient of `cotangent . forward(...)` in the `wanted` inputs."""
+
+    def check(self, order: int, reverse: bool) -> None:
+        """Raise if the rules do not have this mode."""
+
+
+def attach(rules: Derivatives, point: list[Array], value: list[Array]) -> list[Array]:
+    """`value`, as a function of `point` whose derivatives are given by `rules`."""
+    arrays, static = eqx.partition(stop_gradient(rules), eqx.is_array)
+    data, treedef = jax.tree.flatten(arrays)
+    operands = [
+        (_Role(slot, index, ()), x)
+        for slot, xs in ((_DATA, data), (_POINT, point), (_VALUE, stop_gradient(value)))
+        for index, x in enumerate(xs)
+    ]
+    outputs = tuple((i, jax.typeof(x)) for i, x in enumerate(value))
+    return _bind(_Form(treedef, static, len(value), outputs), operands)
+
+
+# Slots from zero up are directions.
+_DATA, _POINT, _VALUE, _COTANGENT = range(-4, 0)
+
+
+class _Role(NamedTuple):
+    slot: int
+    position: int
+    batched: tuple[bool, ...]  # By each `vmap`, outermost first. Those axes lead.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Form:
+    treedef: Any
+    static: Derivatives
+    output_count: int
+    results: tuple[tuple[int, ShapedArray], ...]  # Which outputs, or which gradients.
+    roles: tuple[_Role, ...] = ()
+    batch: tuple[int, ...] = ()
+
+    def __repr__(self) -> str:
+        return type(self.static).__name__
+
+
+def _bind(form: _Form, operands: Sequence[tuple[_Role, Any]]) -> list[Array]:
+    roles, arrays = zip(*operands, strict=True)
+    return _form_p.bind(*arrays, form=dataclasses.replace(form, roles=roles))
+
+
+def _evaluate(*arrays: Array, form: _Form) -> list[Array]:
+    fn: Any = functools.partial(_evaluate_member, form)
+    for level, size in reversed(list(enumerate(form.batch))):
+        axes = tuple(0 if role.batched[level] else None for role in form.roles)
+        fn = jax.vmap(fn, axes, axis_size=size)
+    return fn(*arrays)
+
+
+def _evaluate_member(form: _Form, *arrays: Array) -> list[Array]:
+    slots: dict[int, dict[int, Array]] = {_DATA: {}, _POINT: {}}
+    for role, x in zip(form.roles, arrays, strict=True):
+        slots.setdefault(role.slot, {})[role.position] = x
+    if _VALUE in slots:
+        return list(slots[_VALUE].values())
+    data, point = list(slots.pop(_DATA).values()), list(slots.pop(_POINT).values())
+    rules = eqx.combine(jax.tree.unflatten(form.treedef, data), form.static)
+    nonzero = lambda slot: jnp.stack([(x != 0).any() for x in slot.values()]).any()
+    needed = jnp.stack([nonzero(slot) for slot in slots.values()]).all()
+    given = _finite([x for slot in slots.values() for x in slot.values()])
+
+    cotangent = slots.pop(_COTANGENT, None)
+    directions = [[slot.get(i) for i in range(len(point))] for slot in slots.values()]
+    wanted = tuple(i for i, _ in form.results)
+    rules.check(len(directions) + (cotangent is not None), cotangent is not None)
+    if cotangent is None:
+        results, code = rules.forward(point, directions)
+        results = [results[i] for i in wanted]
+    else:
+        padded = [cotangent.get(i) for i in range(form.output_count)]
+        results, code = rules.reverse(point, directions, padded, wanted)
+
+    failed = code != Code.success
+    results = [jnp.where(needed, jnp.where(failed, jnp.nan, x), 0) for x in results]
+    if rules.on_failure is not OnFailure.RAISE:
+        return results
+    broken = given & ~_finite(results)
+    code = first_failure((needed & failed, code), (broken, Code.nonfinite_derivative))
+    return raise_on(code, results)
+
+
+def _finite(arrays: Sequence[Array]) -> Flag:
+    return jnp.stack([all_finite(x) for x in arrays]).all()
+
+
+def _abstract(*_: Any, form: _Form) -> list[ShapedArray]:
+    return [ShapedArray(form.batch + a.shape, a.dtype) for _, a in form.results]
+
+
+def _jvp(primals: Sequence, tangents: Sequence, *, form: _Form) -> tuple[list, list]:
+    operands = list(zip(form.roles, primals, strict=True))
+    operands = [(role, x) for role, x in operands if role.slot != _VALUE]
+    moving: dict[int, list] = {}
+    for role, t in zip(form.roles, tangents, strict=True):
+        if role.slot not in (_DATA, _VALUE) and not isinstance(t, ad.Zero):
+            moving.setdefault(role.slot, []).append((role, t))
+    terms = []
+    for slot, new in moving.items():
+        if slot == _POINT:
+            fresh = max(-1, *(role.slot for role in form.roles)) + 1
+            term = operands + [(role._replace(slot=fresh), t) for role, t in new]
+        else:
+            term = [(role, x) for role, x in operands if role.slot != slot] + new
+        terms.append(_bind(form, term))
+    out = _form_p.bind(*primals, form=form)
+    if not terms:
+        return out, [ad.Zero(jax.typeof(x)) for x in out]
+    return out, [functools.reduce(jnp.add, xs) for xs in zip(*terms, strict=True)]
+
+
+def _transpose(cotangents: Sequence, *arrays: Any, form: _Form) -> list:
+    operands = list(zip(form.roles, arrays, strict=True))
+    linear = [(role, x.aval) for role, x in operands if ad.is_undefined_primal(x)]
+    (slot,) = {role.slot for role, _ in linear}
+    if any(role.slot == _COTANGENT for role in form.roles):
+        filled = max(-1, *(role.slot for role in form.roles)) + 1
+    else:
+        filled = _COTANGENT
+    everywhere = (True,) * len(form.batch)
+    new = [
+        (_Role(filled, i, everywhere), c)
+        for (i, _), c in zip(form.results, cotangents, strict=True)
+        if not isinstance(c, ad.Zero)
+    ]
+    if not new:
+        return [None] * len(arrays)
+    member = lambda role, a: ShapedArray(a.shape[sum(role.batched) :], a.dtype)
+    results = tuple((role.position, member(role, a)) for role, a in linear)
+    kept = [(role, x) for role, x in operands if role.slot != slot]
+    gradients = _bind(dataclasses.replace(form, results=results), kept + new)
+    summed = {
+        role: x.sum([level for level, own in enumerate(role.batched) if not own])
+        for (role, _), x in zip(linear, gradients, strict=True)
+    }
+    return [summed.get(role) for role in form.roles]
+
+
+def _batch(arrays: Sequence, axes: Sequence, *, form: _Form) -> tuple[list, list]:
+    operands = [
+        (
+            role._replace(batched=(axis is not None, *role.batched)),
+            x if axis is None else jnp.moveaxis(x, axis, 0),
+        )
+        for role, x, axis in zip(form.roles, arrays, axes, strict=True)
+    ]
+    size = next(len(x) for role, x in operands if role.batched[0])
+    out = _bind(dataclasses.replace(form, batch=(size, *form.batch)), operands)
+    return out, [0] * len(out)
+
+
+_form_p = Primitive("implicit_ad_derivative")
+_form_p.multiple_results = True
+_form_p.def_impl(_evaluate)
+_form_p.def_abstract_eval(_abstract)
+mlir.register_lowering(_form_p, mlir.lower_fun(_evaluate, multiple_results=True))
+ad.primitive_jvps[_form_p] = _jvp
+ad.primitive_transposes[_form_p] = _transpose
+batching.primitive_batchers[_form_p] = _batch

@@ -1,0 +1,1 @@
+"""Differential and differential-algebraic equations."""

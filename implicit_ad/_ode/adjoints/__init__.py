@@ -1,0 +1,1 @@
+"""How an ODE solve is differentiated."""

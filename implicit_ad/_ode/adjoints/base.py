@@ -1,0 +1,63 @@
+"""The protocol of an ODE adjoint."""
+
+import abc
+import dataclasses
+from typing import ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ..._core.failure import OnFailure, differentiate_if
+from ..._core.layout import Layout
+from ..._core.masking import undefined_derivative
+from ..._core.results import Code
+from ..._core.solution import Solution
+from ..loop import Trajectory, integrate
+from ..outcome import to_solution
+from ..problem import Problem
+
+
+class AbstractODEAdjoint(eqx.Module):
+    """The base class of ODE adjoints. A subclass writes `attach`.
+
+    Failed solves and masking are handled for it. It takes no events, and only
+    `sol.value` has a derivative: that of `sol.evaluate` is NaN.
+
+    Attributes:
+        dense: Whether `attach` needs `solution.evaluate` and `solution.step_ts`.
+    """
+
+    dense: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def attach(self, problem: Problem, solution: Solution) -> Float[Array, "times n"]:
+        """The outputs, as a differentiable function of the arrays in `problem`.
+
+        Args:
+            problem: A pytree with `.equation.field(t, y)`, `.equation.mass_product(v)`,
+                `.stepper`, `.y0`, `.t0` and `.ts`. The state is a flat real vector.
+            solution: The forward solve, in flat vectors and without derivatives.
+        """
+
+    def _solve(self, problem: Problem) -> Trajectory:
+        if problem.events:
+            raise ValueError(
+                f"`{type(self).__name__}` takes no events. Use `DiscreteAdjoint`."
+            )
+        dense = problem.dense or self.dense
+        equation = problem.equation
+        equation = dataclasses.replace(
+            equation, interpolates=equation.interpolates | dense
+        )
+        forward = dataclasses.replace(problem, dense=dense, equation=equation)
+        run = integrate(forward)
+        inputs = problem, to_solution(forward, run, Layout.of(problem.y0))
+        if problem.on_failure is OnFailure.RAISE:
+            ys = self.attach(*inputs)
+        else:
+            ok = run.tally.code == Code.success
+            ys = differentiate_if(ok, lambda inputs: self.attach(*inputs), inputs, run.ys)
+        segments = run.segments if problem.dense else None
+        segments = undefined_derivative(jnp.array(True), problem, segments)
+        return dataclasses.replace(run, ys=ys, segments=segments)

@@ -1,0 +1,103 @@
+"""Choosing the size of each step."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from .._core.trees import stop_gradient
+from .._core.vectors import Flag, Scalar, Vector, max_norm
+
+# Hairer, Norsett & Wanner, Solving ODEs I, section II.4, with the proportional term of
+# Solving ODEs II, section IV.2.
+_SAFETY = 0.9
+_MAX_GROWTH = 10.0
+_MAX_SHRINK = 0.2
+_PROPORTIONAL = 0.04
+
+
+class Pace(eqx.Module):
+    """The controller's memory. A fixed step counts from `origin`, so as not to drift."""
+
+    size: Scalar
+    last_error: Scalar
+    origin: Scalar
+    count: Int[Array, ""]
+
+
+class Controller(eqx.Module):
+    """A stepper's `dt`, `dt0` and `dtmax`. Step sizes carry no derivative."""
+
+    dt: Scalar | None
+    dt0: Scalar | None
+    dtmax: Scalar | None
+    order: int = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, stepper: Any, dtype: jnp.dtype) -> "Controller":
+        sizes = stepper.dt, stepper.dt0, stepper.dtmax
+        if any(size is not None and jnp.ndim(size) for size in sizes):
+            raise ValueError("`dt`, `dt0` and `dtmax` must be scalars.")
+        # The direction of time comes from `ts`, so the sign of a size says nothing.
+        cast = lambda x: x if x is None else abs(stop_gradient(jnp.asarray(x, dtype)))
+        dt, dt0, dtmax = map(cast, sizes)
+        return cls(dt, dt0, dtmax, stepper.error_order or stepper.order)
+
+    @property
+    def valid(self) -> Flag:
+        sizes = [x for x in (self.dt, self.dt0, self.dtmax) if x is not None]
+        return jnp.array([True, *(x > 0 for x in sizes)]).all()
+
+    def start(
+        self, t: Scalar, span: Scalar, y: Vector, slope: Vector, scale: Vector
+    ) -> Pace:
+        size = self.dt if self.dt is not None else self.dt0
+        if size is None:
+            time_scale = jnp.maximum(max_norm(y / scale), 1) / max_norm(slope / scale)
+            size = jnp.clip(0.01 * time_scale.astype(t.dtype), 1e-14 * span, 0.01 * span)
+        size = size if self.dt is not None else self._bound(t, size)
+        return Pace(size, jnp.ones_like(t), t, jnp.int32(0))
+
+    def propose(self, pace: Pace, t: Scalar, stop: Scalar, direction: Scalar) -> Scalar:
+        """Where the next step should end."""
+        left = direction * (stop - t)
+        left = jnp.where(left > 0, left, jnp.inf)
+        if self.dt is not None:
+            t1 = pace.origin + direction * (pace.count + 1).astype(t.dtype) * self.dt
+            slack = jnp.minimum(smallest_step(t) + smallest_step(stop), 0.01 * self.dt)
+            return jnp.where(left <= self.dt + slack + 1e-9 * self.dt, stop, t1)
+        # Two half steps, rather than a whole one and a sliver.
+        size = jnp.where(left < 2 * pace.size, left / 2, pace.size)
+        return jnp.where(left <= pace.size, stop, t + direction * size)
+
+    def update(
+        self, pace: Pace, t: Scalar, t1: Scalar, error: Scalar, restart: Flag
+    ) -> Pace:
+        """After a step to `t1` with this `error`, relative to the tolerance. The solve
+        has arrived at `t`."""
+        if self.dt is not None:
+            origin = jnp.where(restart, t, pace.origin)
+            count = jnp.where(restart, 0, pace.count + 1)
+            return dataclasses.replace(pace, origin=origin, count=count)
+        error, taken = error.astype(t.dtype), abs(t1 - pace.origin)
+        exponent = 1 / self.order - 0.75 * _PROPORTIONAL
+        gain = _PROPORTIONAL * jnp.log(jnp.minimum(pace.last_error, 1))
+        factor = _SAFETY * jnp.exp(gain - exponent * jnp.log(error))
+        # A step that follows a rejection does not grow.
+        growth = jnp.where(pace.last_error > 1, 1, _MAX_GROWTH)
+        size = taken * jnp.clip(factor, _MAX_SHRINK, growth)
+        # Nor does one that a stop cut short hold the next one back.
+        size = jnp.where(factor >= 1, jnp.maximum(size, pace.size), size)
+        return Pace(self._bound(t, size), jnp.maximum(error, 1e-4), t, pace.count)
+
+    def _bound(self, t: Scalar, size: Scalar) -> Scalar:
+        if self.dtmax is not None:
+            size = jnp.minimum(size, self.dtmax)
+        return jnp.maximum(size, smallest_step(t))
+
+
+def smallest_step(t: Scalar) -> Scalar:
+    info = jnp.finfo(t.dtype)
+    return 4 * info.eps * abs(t) + info.tiny / info.eps

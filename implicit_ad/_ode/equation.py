@@ -1,0 +1,114 @@
+"""A differential equation, as a stepper sees it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .._core.tolerance import Tolerance
+from .._core.trees import stop_gradient
+from .._core.vectors import Flag, Scalar, Vector
+from .._linear.backend import Backend, Factors, Operator, linear_solve
+from .mass import apply
+
+
+class Equation(eqx.Module):
+    """`mass @ y' = field(t, y)` in a flat real vector `y`.
+
+    A stepper that is not `implicit` gets it already solved for `y'`.
+
+    Attributes:
+        tolerance: `tolerance.scale(y)` is the error allowed in each entry of `y`.
+        adaptive: Whether a step that fails is tried again, shorter.
+        interpolates: Whether anything reads the interpolant inside a step.
+    """
+
+    fn: Callable[[Scalar, Vector], Vector]
+    tolerance: Tolerance
+    backend: Backend | None
+    mass: Array | None = None
+    inverse_mass: Array | None = None
+    window: tuple[Scalar, Scalar] | None = None
+    adaptive: bool = eqx.field(static=True, default=True)
+    interpolates: bool = eqx.field(static=True, default=True)
+
+    def field(self, t: Scalar, y: Vector) -> Vector:
+        """The right-hand side."""
+        if self.window is not None:
+            # Stay on this step's side of a jump, however the field breaks the tie.
+            exact = stop_gradient(t)
+            t = jnp.clip(exact, *self.window) + (t - exact)
+        return apply(self.inverse_mass, self.fn(t, y))
+
+    def mass_product(self, v: Vector) -> Vector:
+        """`mass @ v`."""
+        return apply(self.mass, v)
+
+    def factorise(self, t: Scalar, y: Vector, shift: Array) -> "IterationMatrix":
+        """`mass - shift * J`, where `J` is the Jacobian of the field at `(t, y)`."""
+        assert self.backend is not None, "Only an `implicit` stepper can factorise."
+        matrix = IterationMatrix(*stop_gradient((self, t, y, shift)), factors=None)
+        like = y.astype(jnp.result_type(shift))
+        operator = Operator(matrix.matvec, like, (matrix.t, matrix.y, matrix.shift))
+        if self.backend.dense:
+            operator = dataclasses.replace(operator, dense=matrix.dense())
+        return dataclasses.replace(matrix, factors=self.backend.factorise(operator))
+
+
+class IterationMatrix(eqx.Module):
+    """A factorised `mass - shift * J`. It is a constant to differentiation."""
+
+    equation: Equation
+    t: Scalar
+    y: Vector
+    shift: Array
+    factors: Factors | None
+
+    def matvec(self, v: Vector) -> Vector:
+        if jnp.iscomplexobj(v):
+            (a, b), (c, d) = self._products(v.real), self._products(v.imag)
+            return jax.lax.complex(a, c) - self.shift * jax.lax.complex(b, d)
+        mass_v, jacobian_v = self._products(v)
+        return mass_v - self.shift * jacobian_v
+
+    def _products(self, v: Vector) -> tuple[Vector, Vector]:
+        _, jacobian_v = jax.jvp(lambda y: self.equation.field(self.t, y), (self.y,), (v,))
+        return self.equation.mass_product(v), jacobian_v
+
+    def dense(self) -> Array:
+        mass = self.equation.mass
+        if mass is None or mass.ndim == 1:
+            mass = jnp.diag(self.equation.mass_product(jnp.ones_like(self.y)))
+        jacobian = jax.jacfwd(lambda y: self.equation.field(self.t, y))(self.y)
+        cast = lambda x: x.astype(self.shift.dtype)
+        return cast(mass) - self.shift * cast(finite_part(jacobian))
+
+    def solve(self, b: Vector) -> Vector:
+        """The solution for `b`, differentiable in it. NaN if the solve fails."""
+        return linear_solve(*self._parts(), self.matvec, b)
+
+    def substitute(
+        self, b: Vector, transpose: bool = False, rtol: Any = None
+    ) -> tuple[Vector, Flag]:
+        """As `Backend.solve`: not differentiable, and so quicker to trace."""
+        backend, factors = self._parts()
+        matvec = transposed(self.matvec, b) if transpose else self.matvec
+        return backend.solve(factors, matvec, b, transpose=transpose, rtol=rtol)
+
+    def _parts(self) -> tuple[Backend, Factors]:
+        assert self.equation.backend is not None and self.factors is not None
+        return self.equation.backend, self.factors
+
+
+def transposed(matvec: Callable[[Vector], Vector], like: Vector) -> Callable:
+    return lambda v: jax.linear_transpose(matvec, like)(v)[0]
+
+
+def finite_part(derivative: Array) -> Array:
+    """A field such as `sqrt(t)` is sound where its derivative is infinite. A step that
+    ignores that entry loses some order, which error control makes up for."""
+    return jnp.where(jnp.isfinite(derivative), derivative, 0)

@@ -1,0 +1,160 @@
+"""From the user's functions and pytrees to an `Equation` in flat vectors."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PyTree
+
+from .._core.context import quiet
+from .._core.layout import Layout, as_arrays
+from .._core.promotion import promote
+from .._core.results import Code, first_failure
+from .._core.tolerance import Tolerance
+from .._core.tracing import Traced, trace
+from .._core.vectors import Scalar, Vector
+from .._linear.backend import System
+from .._linear.choice import choose
+from .constraints import Constraints
+from .controller import Controller
+from .equation import Equation
+from .events import Event, FlatEvent
+from .mass import apply, flat_mass, invert
+from .steppers.base import AbstractStepper
+from .steppers.rodas import Rodas5P
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What `odeint`, `steady_state` and `ODEStep` all start from."""
+
+    equation: Equation
+    stepper: AbstractStepper
+    controller: Controller
+    layout: Layout
+    t0: Scalar
+    y0: Vector
+    args: PyTree
+    code: Int[Array, ""]
+
+    @classmethod
+    def of(
+        cls,
+        field: Callable,
+        t0: Array,
+        y0: PyTree,
+        args: PyTree,
+        solver: AbstractStepper | None,
+        mass: PyTree,
+        needs_backend: bool = False,
+    ) -> "Setup":
+        solver = Rodas5P() if solver is None else solver
+        if not isinstance(solver, AbstractStepper):
+            raise TypeError(
+                f"`solver` must be a stepper, such as `Rodas5P()`, but is {solver!r}."
+            )
+        if not callable(field):
+            raise TypeError(f"`field` must be a function of (t, y, args), not {field!r}.")
+        with quiet(True):
+            slope = lambda y: _numbers(field(_weak(t0), y, args))
+            y0 = promote(as_arrays(y0, "y0"), slope, to_complex=True)
+        layout = Layout.of(y0)
+        y = layout.flatten(y0)
+        t = t0.astype(jnp.promote_types(t0.dtype, y.dtype))
+        fn = _trace_state(field, "field", args, layout, t)
+        tolerance = Tolerance.of(solver, layout, solver._default_tolerances)
+        controller = Controller.of(solver, t.dtype)
+        equation = Equation(
+            fn, tolerance, None, flat_mass(mass, layout), adaptive=solver.dt is None
+        )
+        regular: Any = True
+        if equation.mass is not None and solver.implicit:
+            regular = jnp.isfinite(equation.mass).all()
+        elif equation.mass is not None:
+            inverse, regular = invert(equation.mass)
+            equation = dataclasses.replace(equation, mass=None, inverse_mass=inverse)
+        if solver.implicit or needs_backend:
+            equation = with_backend(equation, solver.linear_solver, t, y, layout, args)
+        code = first_failure(
+            (~(tolerance.valid & controller.valid), Code.bad_settings),
+            (jnp.logical_not(regular), Code.bad_mass),
+        )
+        stepper = without_linear_solver(solver)
+        return cls(equation, stepper, controller, layout, t, y, args, code)
+
+    def constraints(self) -> Constraints | None:
+        if self.equation.mass is None:
+            return None
+        return Constraints.of(self.equation, self.t0, self.y0)
+
+    def events(self, events: Event | Sequence[Event]) -> tuple[FlatEvent, ...]:
+        events = (events,) if isinstance(events, Event) else tuple(events or ())
+        if not all(isinstance(event, Event) for event in events):
+            raise TypeError("`events` must be a sequence of `Event(condition, ...)`.")
+        return tuple(map(self._event, events))
+
+    def _event(self, event: Event) -> FlatEvent:
+        def condition(params: tuple, t: Scalar, y: Vector) -> Scalar:
+            value = jnp.asarray(params[0](_weak(t), self.layout.unflatten(y), params[1]))
+            if value.size != 1 or not jnp.issubdtype(value.dtype, jnp.floating):
+                raise ValueError(
+                    "An event's `condition` must return one real number that crosses "
+                    f"zero, but returns {value.dtype} of shape {value.shape}."
+                )
+            return value.reshape(()).astype(t.dtype)
+
+        with quiet(True):
+            traced = trace(condition, (event.condition, self.args), self.t0, self.y0)
+        reset = event.reset and _trace_state(
+            event.reset, "reset", self.args, self.layout, self.t0
+        )
+        return FlatEvent(traced, reset, event.direction, event.record)
+
+
+def with_backend(
+    equation: Equation, solver: Any, t: Scalar, y: Vector, layout: Layout, args: PyTree
+) -> Equation:
+    pattern = lambda y: equation.field(t, y) + apply(equation.mass, y)
+    backend = choose(solver, System(pattern, y, layout, args, stepper=True))
+    return dataclasses.replace(equation, backend=backend)
+
+
+def without_linear_solver(stepper: AbstractStepper) -> AbstractStepper:
+    """Its backend has taken over, and it may hold what jit cannot hash."""
+    if stepper.linear_solver is None:
+        return stepper
+    return eqx.tree_at(lambda s: s.linear_solver, stepper, None)
+
+
+def _trace_state(
+    fn: Callable, name: str, args: PyTree, layout: Layout, t: Scalar
+) -> Traced:
+    """`fn(t, y, args)`, which returns something like `y`, in flat vectors."""
+
+    def flat(params: tuple, t: Scalar, y: Vector) -> Vector:
+        out = params[0](_weak(t), layout.unflatten(y), params[1])
+        found = jax.tree.structure(out), tuple(map(jnp.shape, jax.tree.leaves(out)))
+        if found != (layout.treedef, layout.shapes):
+            raise ValueError(
+                f"`{name}` must return the structure and shapes of `y0`, "
+                f"{layout.describe()}, but returns {eqx.tree_pformat(out)}."
+            )
+        return layout.flatten(out)
+
+    # An inner solve that fails at a trial step must only reject that step.
+    with quiet(True):
+        return trace(flat, (fn, args), t, jnp.zeros(layout.size, layout.dtype))
+
+
+def _numbers(out: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.asarray(x) if eqx.is_array_like(x) else x, out)
+
+
+def _weak(t: Scalar) -> Scalar:
+    """The time keeps its own precision without widening the state, as a Python float."""
+    return (
+        jax.lax.convert_element_type(t, float) if t.dtype == jnp.result_type(float) else t
+    )

@@ -1,0 +1,160 @@
+"""Steady states: where the dynamics end up, and how that depends on everything."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._core.custom_jvp import fixed_custom_jvp
+from .._core.derivatives import attach
+from .._core.failure import OnFailure, differentiate_if
+from .._core.layout import Layout
+from .._core.results import Code, Result
+from .._core.solution import Solution
+from .._core.trees import floats, partial_jvp, stop_gradient, without_zeros
+from .._core.vectors import Flag, Scalar, Vector, max_norm
+from .._implicit import implicit_jvp
+from .._linear.backend import Backend, System
+from .._linear.choice import choose
+from .adjoints.discrete import DiscreteAdjoint, retrace
+from .equation import Equation
+from .loop import integrate
+from .odeint import checked_max_steps, report
+from .outcome import statistics
+from .probe import scattered
+from .problem import Problem
+from .setup import Setup
+from .steppers.base import AbstractStepper
+
+# A disturbance that four backward Euler steps, each as long as the whole solve, shrink
+# by this much has been forgotten. A conserved one keeps about 1/sqrt(n) of itself.
+_FORGOTTEN = 1e-5
+
+
+def steady_state(
+    field: Callable,
+    y0: PyTree,
+    args: PyTree = None,
+    *,
+    solver: AbstractStepper | None = None,
+    mass: PyTree = None,
+    max_steps: int = 4096,
+    throw: bool = True,
+) -> Solution:
+    """The state that `mass @ y' = field(t, y, args)` reaches from `y(0) = y0`.
+
+    Where the Jacobian is regular, the derivative is that of the root of `field`. Where
+    it is singular, as with conserved quantities, the answer depends on `y0` and on the
+    path, so the trajectory is differentiated until its sensitivity settles.
+
+    Args:
+        field: As for `odeint`.
+        y0: The initial state.
+        args: Passed to `field`.
+        solver: A stepper, with its tolerances. `None` is at present `Rodas5P()`.
+        mass: As for `odeint`.
+        max_steps: The most steps to try.
+        throw: Whether dynamics that do not settle raise. If not, `sol.ok` is false,
+            `sol.value` is the last state and its derivative is NaN, unless masked.
+
+    Example:
+        ```python
+        def exchange(t, y, k):
+            flow = k * y[0] - 3 * y[1]
+            return jnp.stack([-flow, flow])
+
+        iad.steady_state(exchange, jnp.array([1.0, 0.0]), 2.0).value  # [0.6, 0.4]
+        ```
+    """
+    start = jnp.zeros((), float)
+    setup = Setup.of(field, start, y0, args, solver, mass, needs_backend=True)
+    t0, equation = setup.t0, dataclasses.replace(setup.equation, interpolates=False)
+    problem = Problem(
+        equation=equation,
+        stepper=setup.stepper,
+        y0=setup.y0,
+        t0=t0,
+        ts=jnp.full(1, jnp.finfo(t0.dtype).max ** 0.75, t0.dtype),
+        direction=jnp.ones_like(t0),
+        controller=setup.controller,
+        code=setup.code,
+        max_steps=checked_max_steps(max_steps),
+        on_failure=OnFailure.of(throw),
+        constraints=setup.constraints(),
+        steady=True,
+    )
+    linear_solver = solver and solver.linear_solver
+    if getattr(linear_solver, "preconditioner", None) is not None:
+        linear_solver = None  # It is for `mass - shift * J`, not for `J`.
+    system = System(lambda y: equation.field(t0, y) + y, setup.y0, setup.layout, args)
+    backend = choose(linear_solver, system)
+    return report(problem.on_failure, _solve(problem, backend, setup.layout))
+
+
+@eqx.filter_jit
+def _solve(problem: Problem, backend: Backend, layout: Layout) -> Solution:
+    run = integrate(problem)
+    equation, t, y = stop_gradient(problem.equation), run.last.t, run.last.y
+    ok = run.tally.code == Code.success
+    inputs = problem, backend, t, y, _forgets_its_start(equation, t, y) & ok
+    if problem.on_failure is OnFailure.RAISE:
+        value = _differentiable(inputs, skip=~ok)
+    else:
+        value = differentiate_if(ok, lambda x: _differentiable(x, skip=~ok), inputs, y)
+    stats = statistics(problem, run.tally)
+    stats["residual_norm"] = max_norm(equation.field(t, y))
+    return Solution(layout.unflatten(value), ok, Result(run.tally.code), stats)
+
+
+def _forgets_its_start(equation: Equation, t: Scalar, y: Vector) -> Flag:
+    """Whether the Jacobian is regular, on the time scale of the solve.
+
+    Its pivots cannot tell: as an epidemic dies out, a column tends to zero, and a
+    rescaled matrix stays regular all the way.
+    """
+    matrix, scale = (
+        equation.factorise(t, y, t.astype(y.dtype)),
+        equation.tolerance.scale(y),
+    )
+    relax = lambda _, v: matrix.solve(equation.mass_product(v))
+    left = jax.lax.fori_loop(0, 4, relax, scale * scattered(y, 0))
+    return max_norm(left / scale) < _FORGOTTEN
+
+
+def _differentiable(inputs: tuple, skip: Flag) -> Vector:
+    problem, backend, t, y, regular = inputs
+    # Under vmap both kinds are met at once, so each rule is inert on the other's.
+    root, _ = implicit_jvp(
+        lambda _, y: (y, None),
+        lambda z, *_: jnp.where(regular, problem.equation.field(t, z), z - y),
+        None,
+        y,
+        linear_solver=backend,
+        throw=problem.on_failure is OnFailure.RAISE,
+    )
+    drift = _along_trajectory((problem, regular | skip), floats(problem))
+    return root + jnp.where(regular, 0, drift)
+
+
+@functools.partial(fixed_custom_jvp, nondiff_argnums=(0,))
+def _along_trajectory(frozen: tuple[Problem, Flag], point: list[Array]) -> Vector:
+    """Zero, with the derivatives of the end of the trajectory."""
+    return jnp.zeros_like(frozen[0].y0)
+
+
+def _along_trajectory_jvp(frozen: tuple, primals: tuple, tangents: tuple) -> tuple:
+    (problem, skip), direction = frozen, without_zeros(tangents[0])
+    run, rules = retrace(DiscreteAdjoint(), problem, direction, skip)
+    unsettled = (run.tally.code != Code.success) & ~skip
+    code = jnp.where(unsettled, Code.sensitivity_unsettled, 0).astype(jnp.int32)
+    rules = eqx.tree_at(lambda rules: rules.tally.code, rules, code)
+    zeros = [jnp.zeros_like(x) for x in floats((run.ys, run.last))]
+    index = [x is run.last.y for x in floats((run.ys, run.last))].index(True)
+    return partial_jvp(lambda p: attach(rules, p, zeros)[index], primals[0], direction)
+
+
+_along_trajectory.defjvp(_along_trajectory_jvp, symbolic_zeros=True)

@@ -1,0 +1,1 @@
+"""One family of steppers to a file."""
