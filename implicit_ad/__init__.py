@@ -5,6 +5,7 @@ from ._core.solution import Solution
 from ._implicit import implicit_jvp
 from ._layers import FixedPoint, LeastSquares, Minimise, ODESolve, ODEStep, RootFind
 from ._linear.krylov import Krylov
+from ._linear.sparse.solver import SparseLU
 from ._nonlinear.adjoints import (
     AbstractNonlinearAdjoint,
     ImplicitAdjoint,
@@ -55,6 +56,7 @@ __all__ = [
     "Rodas5P",
     "RootFind",
     "Solution",
+    "SparseLU",
     "Step",
     "Tsit5",
     "UnrolledAdjoint",

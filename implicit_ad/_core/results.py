@@ -27,6 +27,9 @@ class Code(enum.IntEnum):
     singular_derivative = enum.auto()
     unconverged_derivative = enum.auto()
     bad_settings = enum.auto()
+    bad_bounds = enum.auto()
+    no_sign_change = enum.auto()
+    external_raised = enum.auto()
     bad_times = enum.auto()
     ode_nonfinite_start = enum.auto()
     ode_max_steps = enum.auto()
@@ -45,7 +48,8 @@ class Code(enum.IntEnum):
 
 _KRYLOV_ADVICE = (
     "With `Krylov`, give it a `preconditioner` or more `max_steps`; if the Jacobian is "
-    "sparse, install the `sparse` extra or pass `SparseLU`."
+    "sparse, install the `sparse` extra or pass `SparseLU`. With `SparseLU`, check "
+    "that a given `sparsity` pattern misses no entry."
 )
 
 MESSAGES = {
@@ -91,6 +95,18 @@ MESSAGES = {
     Code.bad_settings: (
         "A setting is out of range. Use tolerances that are not negative, and a `dt`, "
         "`dt0` and `dtmax` that are positive."
+    ),
+    Code.bad_bounds: (
+        "The `bounds` leave no room: a lower bound is above its upper bound, or one is "
+        "NaN. Pass them as `(lower, upper)`."
+    ),
+    Code.no_sign_change: (
+        "The `bounds` do not bracket a root: they must be finite, and `fn` must change "
+        "sign between them. Try other `bounds`, or a solver that needs no bracket."
+    ),
+    Code.external_raised: (
+        "The `External` solver raised an exception, or returned something that is not "
+        "like `y0`. The warning that it left has the details; try calling it directly."
     ),
     Code.bad_times: (
         "`ts` must be finite (no NaN) and sorted, increasing or decreasing, with `t0` "

@@ -21,6 +21,12 @@ def norm(x: Vector) -> Scalar:
     return jnp.sqrt(dot(x, x).real)
 
 
+def length(x: Vector) -> Scalar:
+    """The 2-norm, for vectors of any size."""
+    largest = nonzero_or_one(max_norm(x))
+    return largest * norm(x / largest)
+
+
 def rms(x: Vector) -> Scalar:
     return norm(x) / max(x.size, 1) ** 0.5
 

@@ -1,5 +1,7 @@
 """The path that every nonlinear problem takes: trace, iterate, check, differentiate."""
 
+import dataclasses
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -8,96 +10,142 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from .._core.context import quiet
 from .._core.failure import OnFailure, differentiate_if
-from .._core.layout import Layout, as_arrays
-from .._core.promotion import promote
-from .._core.results import Code, Result, first_failure
+from .._core.layout import Layout
+from .._core.results import Code, Result
 from .._core.solution import Label, Solution
-from .._core.tolerance import Tolerance
-from .._core.tracing import trace
 from .._core.trees import stop_gradient
-from .._core.vectors import Vector, all_finite, max_norm
-from .._implicit import square_residual
-from .._linear.backend import System
+from .._core.vectors import Vector
+from .._linear.backend import Backend, System
 from .._linear.choice import choose
-from .adjoints import ImplicitAdjoint
+from .accuracy import Accuracy
+from .adjoints import AbstractNonlinearAdjoint, ImplicitAdjoint, Run
+from .bounds import Box
+from .flatten import flatten
+from .loop import iterate, replay
 from .problem import Problem
-from .solvers.newton import Newton
+from .solvers.base import AbstractNonlinearSolver
+from .solvers.choice import choose_solver
 
-_DEFAULT_TOLERANCES = {"float64": (1e-9, 1e-12), "float32": (1e-5, 1e-6)}
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The user's keywords, as `root_find` describes them."""
+
+    solver: Any
+    adjoint: Any
+    bounds: Any
+    has_aux: bool
+    max_steps: int
+    accept_unconverged: bool
 
 
-def root_find(
+class _Plan(eqx.Module):
+    """How to solve a problem and differentiate it. `backend` is the derivative's."""
+
+    solver: AbstractNonlinearSolver
+    adjoint: AbstractNonlinearAdjoint
+    backend: Backend
+    max_steps: int = eqx.field(static=True)
+    has_aux: bool = eqx.field(static=True)
+    accept_unconverged: bool = eqx.field(static=True)
+    on_failure: OnFailure = eqx.field(static=True)
+
+
+def solve(
+    kind: type[Problem],
     fn: Callable,
     y0: PyTree,
-    args: PyTree = None,
-    *,
-    solver: Any = None,
-    adjoint: Any = None,
-    has_aux: bool = False,
-    max_steps: int = 256,
-    throw: bool = True,
+    args: PyTree,
+    options: Options,
+    throw: bool,
 ) -> Solution:
-    """Solve `fn(y, args) = 0`."""
+    """Solve a problem of the given `kind`. The arguments are those of `root_find`."""
     on_failure = OnFailure.of(throw)
-    solver, adjoint = solver or Newton(), adjoint or ImplicitAdjoint()
-    pair = lambda out: out if has_aux else (out, None)
+    adjoint = ImplicitAdjoint() if options.adjoint is None else options.adjoint
+    _validate(adjoint, options.max_steps)
+    traced, y, layout = flatten(kind, fn, y0, args, options.has_aux)
+    box = Box.of(options.bounds, layout)
+    solver = choose_solver(options.solver, kind, layout, box, args, adjoint.unrolls)
+    rtols = solver.default_rtol(kind.minimises)
+    accuracy = Accuracy.of(solver, layout, y, rtols, solver.zero)
 
-    def flat_fn(params: tuple, y: Vector) -> tuple[Vector, PyTree]:
-        out, aux = pair(params[0](layout.unflatten(y), params[1]))
-        return square_residual(out, layout, "fn"), aux
+    unbounded = kind(traced, accuracy, None, None, layout)  # type: ignore[arg-type]
+    system = System(unbounded.residual, y, layout, args)
+    backends = _backends(solver, adjoint, system, options.accept_unconverged)
+    problem = kind(traced, accuracy, box, backends[0], layout, adjoint.unrolls)
+    settings = int(options.max_steps), options.has_aux, options.accept_unconverged
+    plan = _Plan(solver, adjoint, backends[1], *settings, on_failure)
+    y, aux, code, stats = _run(problem, y, plan)
 
-    # An inner solve that fails at a trial point must only reject that point.
-    with quiet(True):
-        y0 = promote(as_arrays(y0, "y0"), lambda y: pair(fn(y, args))[0], to_complex=True)
-        layout = Layout.of(y0)
-        y = layout.flatten(y0)
-        traced = trace(flat_fn, (fn, args), y)
-    backend = choose(
-        solver.linear_solver, System(lambda y: traced(y)[0], y, layout, args)
-    )
-    tolerance = Tolerance.of(solver, layout, _DEFAULT_TOLERANCES)
-    problem = Problem(traced, tolerance, backend, layout)
-    y, aux, code, stats = _solve(problem, y, solver, adjoint, max_steps, on_failure)
     # Outside jit, so that an eager call raises a plain Python error.
-    y, aux, ok = on_failure.report(code, (y, aux, code == Code.success))
+    failure = jnp.where(_is_acceptable(code, options.accept_unconverged), 0, code)
+    y, aux, ok = on_failure.report(failure, (y, aux, code == Code.success))
     return Solution(layout.unflatten(y), ok, Result(code), stats, aux)
 
 
+def _backends(
+    solver: AbstractNonlinearSolver, adjoint: Any, system: System, lenient: bool
+) -> tuple[Backend, Backend]:
+    """The linear solvers for the solve, which is never lenient, and the derivative."""
+    backend = choose(solver.linear_solver, system)
+    requested = getattr(adjoint, "linear_solver", None)
+    if requested is None and (backend.direct or not lenient):
+        return backend, backend
+    requested = solver.linear_solver if requested is None else requested
+    return backend, choose(requested, dataclasses.replace(system, lenient=lenient))
+
+
 @eqx.filter_jit
-def _solve(
-    problem: Problem,
-    y0: Vector,
-    solver: Any,
-    adjoint: Any,
-    max_steps: int,
-    on_failure: OnFailure,
-) -> tuple[Vector, PyTree, Array, dict]:
-    frozen, y0, solver = stop_gradient((problem, y0, solver))
-
-    def step(carry: tuple) -> tuple:
-        return *solver.step(frozen, *carry[:2]), carry[3] + 1
-
-    y, _, done, steps = jax.lax.while_loop(
-        lambda carry: ~carry[2] & (carry[3] < max_steps),
-        step,
-        (y0, solver.init(frozen, y0), jnp.array(False), 0),
+def _run(problem: Problem, y0: Vector, plan: _Plan) -> tuple[Vector, PyTree, Array, dict]:
+    frozen, guess, solver = stop_gradient((problem, y0, plan.solver))
+    outcome = iterate(frozen, solver, guess, plan.max_steps)
+    settled, _ = frozen.settle(outcome.y)
+    near = dataclasses.replace(
+        settled, fn=problem.fn, box=problem.box, backend=plan.backend
     )
-    code = first_failure((~all_finite(y), Code.diverged), (~done, Code.max_steps))
-    ok = code == Code.success
+    repeat = _Replay(solver, y0, outcome.reached, plan.max_steps)
+    run = Run(
+        plan.on_failure is OnFailure.RAISE, repeat if plan.adjoint.unrolls else None
+    )
 
-    def attach(inputs: tuple[Problem, Vector]) -> tuple[Vector, PyTree]:
-        y = adjoint.attach(*inputs, throw=on_failure is OnFailure.RAISE)
-        return y, inputs[0].aux(y)
+    def attach(inputs: tuple) -> tuple[Vector, PyTree]:
+        adjoint, problem, y, run = inputs
+        y = problem.on_bounds(adjoint.attach(problem, y, run))
+        return y, problem.aux(y) if plan.has_aux else None
 
-    if on_failure is OnFailure.RAISE:
-        y_out, aux = attach((problem, y))
+    inputs = plan.adjoint, near, outcome.y, run
+    if plan.on_failure is OnFailure.RAISE:
+        y, aux = attach(inputs)
     else:
-        y_out, aux = differentiate_if(ok, attach, (problem, y), (y, frozen.aux(y)))
-    stats = {
-        "steps": steps,
-        "residual_norm": max_norm(frozen.residual(y)),
-        "linear_solver": Label(problem.backend.name),
-    }
-    return y_out, aux, code, stats
+        fallback = outcome.y, frozen.aux(outcome.y) if plan.has_aux else None
+        usable = _is_acceptable(outcome.code, plan.accept_unconverged)
+        y, aux = differentiate_if(usable, attach, inputs, fallback)
+    stats = outcome.stats | {"linear_solver": Label(problem.backend.name)}
+    return y, aux, outcome.code, stats
+
+
+class _Replay(eqx.Module):
+    solver: AbstractNonlinearSolver
+    y0: Vector
+    steps: Array
+    max_steps: int = eqx.field(static=True)
+
+    def __call__(self, problem: Problem) -> Vector:
+        return replay(problem, self.solver, self.y0, self.steps, self.max_steps)
+
+
+def _is_acceptable(code: Array, accept_unconverged: bool) -> Array:
+    return (code == Code.success) | (accept_unconverged & (code == Code.max_steps))
+
+
+def _validate(adjoint: Any, max_steps: Any) -> None:
+    if not isinstance(adjoint, AbstractNonlinearAdjoint):
+        raise TypeError(
+            "`adjoint` must be None or a nonlinear adjoint of implicit_ad, such as "
+            f"`ImplicitAdjoint()`, but is {adjoint!r}."
+        )
+    if not (isinstance(max_steps, numbers.Integral) and 0 <= int(max_steps) < 2**31):
+        raise ValueError(
+            f"`max_steps` must be a Python integer, zero or more, but is {max_steps!r}."
+        )

@@ -1,0 +1,97 @@
+"""How close to a solution is close enough, in whatever units the unknowns have."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._core.layout import Layout
+from .._core.tolerance import Tolerance
+from .._core.vectors import Scalar, Vector, max_norm
+
+# Relative errors, for float64 and float32, that noise in `fn` may force upon a solve.
+_NOISE = {"float64": 1e-5, "float32": 3e-3}
+# A longer array is taken for a field, whose entries pass through zero and so are
+# measured against the largest of them.
+_MAX_ENTRYWISE = 256
+# A solver takes an entry for zero only this far below the precision of its guess.
+_ZERO = 1e-15
+
+
+class Accuracy(eqx.Module):
+    """The errors allowed in each unknown.
+
+    Unless the user gives `atol`, it follows the sizes of the guess and the iterate.
+
+    Attributes:
+        tolerance: The solver's `rtol` and `atol`.
+        guess: The absolute values of `y0`.
+        zero: An entry this small beside its guess is measured against that size
+            instead of its own. `None` if the user gave `atol`.
+    """
+
+    tolerance: Tolerance
+    guess: Vector
+    layout: Layout = eqx.field(static=True)
+    zero: float | None = eqx.field(static=True)
+
+    @classmethod
+    def of(
+        cls, solver: Any, layout: Layout, y0: Vector, rtols: dict[str, float], zero: float
+    ) -> "Accuracy":
+        defaults = {name: (rtol, 0.0) for name, rtol in rtols.items()}
+        tolerance = Tolerance.of(solver, layout, defaults)
+        guess = jnp.abs(jax.lax.stop_gradient(y0))
+        return cls(tolerance, guess, layout, zero if solver.atol is None else None)
+
+    @property
+    def noise_level(self) -> float:
+        return _NOISE["float32" if self.layout.eps > 1e-10 else "float64"]
+
+    def size(self, y: Vector) -> Vector:
+        """A typical size for each unknown, which is never zero."""
+        size = jnp.maximum(self._magnitude(y), self._reference(y))
+        return jnp.where(size == 0, 1, size)
+
+    def aim(self, y: Vector) -> Vector:
+        """The error at which a solver should stop."""
+        if self.zero is None:
+            return self.tolerance.scale(y)
+        floor = _ZERO * jnp.minimum(self._reference(y), 1)
+        return self.tolerance.scale(self._magnitude(y) + floor)
+
+    def allowed(self, y: Vector) -> Vector:
+        """The error at which an answer is accepted. It differs from `aim` near zero."""
+        if self.zero is None:
+            return self.tolerance.scale(y)
+        return self.tolerance.scale(self._magnitude(y) + self.zero * self._reference(y))
+
+    def noisy(self, y: Vector) -> Vector:
+        """The error that is accepted when noise keeps the solver from doing better."""
+        rounding = 100 * self.layout.eps * jnp.maximum(max_norm(y), 1)
+        # A guess of rounding errors, left by an earlier solve, says nothing of the units.
+        rounding = jnp.where(self.guess < rounding, rounding, 0)
+        return self.allowed(y) + self.noise_level * self.size(y) + rounding
+
+    def excess(self, y: Vector, error: Vector) -> Scalar:
+        """The largest relative error among the unknowns that miss their aim, or zero."""
+        missed = ~(jnp.abs(error) <= self.aim(y))
+        return max_norm(jnp.where(missed, error / self.size(y), 0))
+
+    def _reference(self, y: Vector) -> Vector:
+        # A guess that is far too large must not loosen the tolerance.
+        largest = max_norm(y)
+        capped = jnp.minimum(self.guess, jnp.maximum(largest, 1))
+        return jnp.where(self.guess == 0, largest, capped)
+
+    def _magnitude(self, y: Vector) -> Vector:
+        sizes = self.layout.sizes
+        if max(sizes) <= _MAX_ENTRYWISE:
+            return jnp.abs(y)
+        parts = [
+            jnp.abs(x) if x.size <= _MAX_ENTRYWISE else jnp.full_like(x, max_norm(x))
+            for x in jnp.split(y, np.cumsum(sizes)[:-1])
+        ]
+        return jnp.concatenate(parts)

@@ -1,0 +1,197 @@
+"""The four kinds of nonlinear problem."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxtyping import PyTree
+
+from .._core.solution import Solution
+from .problem import Fit, FixedPoint, Minimum, Problem
+from .solve import Options, solve
+
+
+def root_find(
+    fn: Callable,
+    y0: PyTree,
+    args: PyTree = None,
+    *,
+    solver: Any = None,
+    adjoint: Any = None,
+    bounds: Any = None,
+    has_aux: bool = False,
+    max_steps: int = 256,
+    accept_unconverged: bool = False,
+    throw: bool = True,
+) -> Solution:
+    """Solve `fn(y, args) = 0`.
+
+    The answer is checked, whichever solver found it, and can be differentiated in every
+    mode and to any order.
+
+    Args:
+        fn: The equations, with one for each unknown.
+        y0: The initial guess: an array or a pytree of arrays, real or complex.
+        args: Any pytree. It gets a derivative, as do arrays that `fn` closes over.
+        solver: `None` is `Robust()`. Also `Newton`, `Broyden`, `Brent`, `Anderson`,
+            `External`, or an Optimistix root finder, least-squares solver or minimiser.
+        adjoint: How to differentiate. `None` is `ImplicitAdjoint()`.
+        bounds: `(lower, upper)`, each a scalar, a pytree like `y0` or `None`.
+            A root outside them is a failure. `Brent` takes them as its bracket.
+        has_aux: `fn` returns a pair, whose second item becomes `sol.aux`.
+        max_steps: The most steps to take.
+        accept_unconverged: Running out of steps is no error: it gives the best iterate,
+            `ok=False`, and the derivative there.
+        throw: Whether a failure raises. If not, `sol.ok` is false, `sol.value` is the
+            best finite iterate, and its derivative is NaN.
+
+    Returns:
+        A `Solution`.
+
+    Example:
+        ```python
+        root = lambda p: iad.root_find(lambda y, p: y**3 + y - p, 1.0, p).value
+        jax.value_and_grad(root)(10.0)  # 2, 1/13
+        ```
+    """
+    options = Options(solver, adjoint, bounds, has_aux, max_steps, accept_unconverged)
+    return solve(Problem, fn, y0, args, options, throw)
+
+
+def fixed_point(
+    fn: Callable,
+    y0: PyTree,
+    args: PyTree = None,
+    *,
+    solver: Any = None,
+    adjoint: Any = None,
+    bounds: Any = None,
+    has_aux: bool = False,
+    max_steps: int = 256,
+    accept_unconverged: bool = False,
+    throw: bool = True,
+) -> Solution:
+    """Solve `y = fn(y, args)`.
+
+    Success is judged by the error in `y`, which for a slowly contracting map is far
+    larger than the last step. The derivative's memory does not grow with the steps.
+
+    Args:
+        fn: The map, whose output is like `y0`.
+        y0: The initial guess: an array or a pytree of arrays, real or complex.
+        args: Any pytree. It gets a derivative, as do arrays that `fn` closes over.
+        solver: `None` is `Anderson()`. Also any solver that `root_find` takes, and
+            Optimistix's `FixedPointIteration`.
+        adjoint: How to differentiate. `None` is `ImplicitAdjoint()`.
+        bounds: `(lower, upper)`, each a scalar, a pytree like `y0` or `None`.
+            A fixed point outside them is a failure.
+        has_aux: `fn` returns a pair, whose second item becomes `sol.aux`.
+        max_steps: The most steps to take.
+        accept_unconverged: Running out of steps is no error: it gives the best iterate,
+            `ok=False`, and the derivative there.
+        throw: Whether a failure raises. If not, `sol.ok` is false, `sol.value` is the
+            best finite iterate, and its derivative is NaN.
+
+    Returns:
+        A `Solution`.
+
+    Example:
+        ```python
+        iad.fixed_point(lambda y, p: p * jnp.cos(y), 0.0, 1.0).value  # 0.739085
+        ```
+    """
+    options = Options(solver, adjoint, bounds, has_aux, max_steps, accept_unconverged)
+    return solve(FixedPoint, fn, y0, args, options, throw)
+
+
+def minimise(
+    fn: Callable,
+    y0: PyTree,
+    args: PyTree = None,
+    *,
+    solver: Any = None,
+    adjoint: Any = None,
+    bounds: Any = None,
+    has_aux: bool = False,
+    max_steps: int = 256,
+    accept_unconverged: bool = False,
+    throw: bool = True,
+) -> Solution:
+    """Find a local minimum of `fn(y, args)`.
+
+    Success means that the point is stationary. The derivative is that of this condition.
+
+    Args:
+        fn: The objective: a real scalar, twice differentiable.
+        y0: The initial guess: an array or a pytree of arrays, real or complex.
+        args: Any pytree. It gets a derivative, as do arrays that `fn` closes over.
+        solver: `None` is Newton's method in a trust region; pass `Newton(...)` to set
+            its options. Also `External`, or an Optimistix minimiser.
+        adjoint: How to differentiate. `None` is `ImplicitAdjoint()`.
+        bounds: `(lower, upper)`, each a scalar, a pytree like `y0` or `None`.
+            The derivative follows the active set, and flows into a bound that is active.
+        has_aux: `fn` returns a pair, whose second item becomes `sol.aux`.
+        max_steps: The most steps to take.
+        accept_unconverged: Running out of steps is no error: it gives the best iterate,
+            `ok=False`, and the derivative there.
+        throw: Whether a failure raises. If not, `sol.ok` is false, `sol.value` is the
+            best finite iterate, and its derivative is NaN.
+
+    Returns:
+        A `Solution`.
+
+    Example:
+        ```python
+        objective = lambda y, p: jnp.exp(y) - p * y
+        jax.grad(lambda p: iad.minimise(objective, 0.0, p).value)(2.0)  # 0.5
+        ```
+    """
+    options = Options(solver, adjoint, bounds, has_aux, max_steps, accept_unconverged)
+    return solve(Minimum, fn, y0, args, options, throw)
+
+
+def least_squares(
+    fn: Callable,
+    y0: PyTree,
+    args: PyTree = None,
+    *,
+    solver: Any = None,
+    adjoint: Any = None,
+    bounds: Any = None,
+    has_aux: bool = False,
+    max_steps: int = 256,
+    accept_unconverged: bool = False,
+    throw: bool = True,
+) -> Solution:
+    """Find a local minimum of the sum of squares of `fn(y, args)`.
+
+    The derivative uses the full Hessian, not Gauss-Newton's, so it is exact also where
+    the residuals are large.
+
+    Args:
+        fn: The residuals: an array or a pytree of arrays, real or complex.
+        y0: The initial guess: an array or a pytree of arrays, real or complex.
+        args: Any pytree. It gets a derivative, as do arrays that `fn` closes over.
+        solver: `None` is Gauss-Newton in a trust region; pass `Newton(...)` to set its
+            options. Also `External`, or an Optimistix least-squares solver or minimiser.
+        adjoint: How to differentiate. `None` is `ImplicitAdjoint()`.
+        bounds: `(lower, upper)`, each a scalar, a pytree like `y0` or `None`.
+            The derivative follows the active set, and flows into a bound that is active.
+        has_aux: `fn` returns a pair, whose second item becomes `sol.aux`.
+        max_steps: The most steps to take.
+        accept_unconverged: Running out of steps is no error: it gives the best iterate,
+            `ok=False`, and the derivative there.
+        throw: Whether a failure raises. If not, `sol.ok` is false, `sol.value` is the
+            best finite iterate, and its derivative is NaN.
+
+    Returns:
+        A `Solution`.
+
+    Example:
+        ```python
+        t = jnp.linspace(0, 1, 5)
+        misfit = lambda k, data: jnp.exp(-k * t) - data
+        iad.least_squares(misfit, 1.0, jnp.exp(-3 * t)).value  # 3
+        ```
+    """
+    options = Options(solver, adjoint, bounds, has_aux, max_steps, accept_unconverged)
+    return solve(Fit, fn, y0, args, options, throw)

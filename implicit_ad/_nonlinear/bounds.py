@@ -1,0 +1,60 @@
+"""Lower and upper bounds on the unknowns."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, PyTree
+
+from .._core.layout import Layout
+from .._core.vectors import Flag, Vector, max_norm
+
+Mask = Bool[Array, " n"]
+
+
+class Box(eqx.Module):
+    """`lower <= y <= upper`, where an entry without a bound has an infinite one."""
+
+    lower: Vector
+    upper: Vector
+
+    @classmethod
+    def of(cls, bounds: Any, layout: Layout) -> "Box | None":
+        if bounds is None:
+            return None
+        is_array = eqx.is_array(bounds) and bounds.ndim > 0
+        if not ((is_array or isinstance(bounds, tuple | list)) and len(bounds) == 2):
+            raise ValueError(
+                "`bounds` must be a pair `(lower, upper)`, each a scalar, a pytree like "
+                f"`y0` or None, but is {bounds!r}."
+            )
+        if any(dtype.kind == "c" for dtype in layout.dtypes):
+            raise ValueError(
+                "`bounds` need real unknowns. Split complex ones into their real and "
+                "imaginary parts."
+            )
+        return cls(_side(bounds[0], -jnp.inf, layout), _side(bounds[1], jnp.inf, layout))
+
+    @property
+    def valid(self) -> Flag:
+        sound = (self.lower <= self.upper) & (self.lower < jnp.inf)
+        return max_norm(jnp.where(sound & (self.upper > -jnp.inf), 0, 1)) == 0
+
+    def clip(self, y: Vector) -> Vector:
+        # `jnp.clip` would halve the derivative of an entry that lies on its bound.
+        y = jnp.where(y < self.lower, self.lower, y)
+        return jnp.where(y > self.upper, self.upper, y)
+
+    def holds(self, y: Vector, gradient: Vector, margin: Any = 0) -> tuple[Mask, Mask]:
+        """The entries that descent presses against the lower and the upper bound."""
+        below = (y <= self.lower + margin) & (gradient > 0)
+        above = (y >= self.upper - margin) & (gradient < 0)
+        return below | ((self.lower == self.upper) & ~above), above
+
+
+def _side(bound: PyTree, missing: float, layout: Layout) -> Vector:
+    filled = jax.tree.map(
+        lambda x: missing if x is None else x, bound, is_leaf=lambda x: x is None
+    )
+    return layout.spread(filled, "bounds")

@@ -1,0 +1,176 @@
+"""The one loop that drives every solver on every kind of problem."""
+
+import dataclasses
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PyTree
+
+from .._core.results import Code, first_failure
+from .._core.trees import select
+from .._core.vectors import Flag, Scalar, Vector, all_finite, max_norm
+from .check import Verdict, check
+from .problem import Problem
+from .solvers.base import AbstractNonlinearSolver, Status, when
+
+# A solver that was sent back to work must cut its error to this fraction.
+_MIN_PROGRESS = 0.9
+
+
+class Outcome(eqx.Module):
+    """Where a solve ended. `y` is the iterate of step `reached`."""
+
+    y: Vector
+    code: Int[Array, ""]
+    reached: Int[Array, ""]
+    stats: dict[str, Array]
+
+
+class _Best(eqx.Module):
+    y: Vector
+    merit: Scalar
+    step: Int[Array, ""]
+
+
+class _Iteration(eqx.Module):
+    y: Vector
+    state: PyTree
+    status: Status
+    best: _Best
+    steps: Int[Array, ""]
+    done: Flag
+
+
+class _Round(eqx.Module):
+    """The iteration up to the solver's latest claim, and the verdict on that."""
+
+    iteration: _Iteration
+    verdict: Verdict
+    checks: Int[Array, ""]
+    check_evaluations: Int[Array, ""]
+    stalled: Flag
+    finished: Flag
+
+
+def iterate(
+    problem: Problem, solver: AbstractNonlinearSolver, y0: Vector, max_steps: int
+) -> Outcome:
+    """Step until the solver claims success, check that, and go on if it is wrong."""
+    y0 = problem.clip(y0)
+    state, zero, no = solver.init(problem, y0), jnp.int32(0), jnp.array(False)
+    status = solver.status(problem, y0, state)
+    best = _Best(y0, jnp.where(jnp.isnan(status.merit), jnp.inf, status.merit), zero)
+    nothing = jnp.array(jnp.inf, y0.dtype)
+    verdict = Verdict(no, no, nothing, nothing, zero)
+    start = _Round(
+        _Iteration(y0, state, status, best, zero, no), verdict, zero, zero, no, no
+    )
+    end = jax.lax.while_loop(
+        lambda last: ~last.finished,
+        lambda last: _next_round(problem, solver, max_steps, last),
+        start,
+    )
+    return _conclude(problem, solver, y0, end)
+
+
+def _next_round(
+    problem: Problem, solver: AbstractNonlinearSolver, max_steps: int, last: _Round
+) -> _Round:
+    # A solver with no estimate of its error would claim again at once.
+    steps = last.iteration.steps
+    earliest = steps + (1 if solver.estimates_error else 1 + steps // 2)
+
+    def running(it: _Iteration) -> Flag:
+        claims = it.done & (it.steps >= earliest)
+        going = (it.steps < max_steps) & (it.status.code == Code.success)
+        return going & ~claims & ~last.finished
+
+    it = jax.lax.while_loop(
+        running, lambda it: _step(problem, solver, it), last.iteration
+    )
+    settled, y = problem.settle(it.y)
+    verdict = check(settled, y, solver.correction(problem, y, it.state), solver.slack)
+    no_better = (last.checks > 0) & ~(verdict.error < _MIN_PROGRESS * last.verdict.error)
+    stalled = (it.status.code == Code.stalled) | (no_better & (not solver.estimates_error))
+    stopped = (it.steps >= max_steps) | (it.status.code != Code.success)
+    state = solver.resume(problem, y, it.state, verdict.error)
+    return _Round(
+        dataclasses.replace(it, y=y, state=state),
+        verdict,
+        last.checks + 1,
+        last.check_evaluations + verdict.evaluations,
+        stalled,
+        finished=verdict.ok | stalled | stopped,
+    )
+
+
+def _step(
+    problem: Problem, solver: AbstractNonlinearSolver, it: _Iteration
+) -> _Iteration:
+    y, state, done = solver.step(problem, it.y, it.state)
+    y, steps = problem.clip(y), it.steps + 1
+    status = solver.status(problem, y, state)
+    finite = all_finite(y)
+    code = first_failure((status.code != 0, status.code), (~finite, Code.diverged))
+    better = finite & jnp.isfinite(status.merit) & (status.merit <= it.best.merit)
+    best = select(better, _Best(y, status.merit, steps), it.best)
+    status = dataclasses.replace(status, code=code)
+    return _Iteration(y, state, status, best, steps, jnp.asarray(done, bool))
+
+
+def _conclude(
+    problem: Problem, solver: AbstractNonlinearSolver, y0: Vector, end: _Round
+) -> Outcome:
+    it, verdict = end.iteration, end.verdict
+    solved = verdict.ok | (end.stalled & verdict.ok_if_stalled)
+    given_up = it.status.code != Code.success
+    specific = given_up & ~jnp.isin(it.status.code, jnp.array(_SYMPTOMS, jnp.int32))
+    code = first_failure(
+        (~problem.accuracy.tolerance.valid, Code.bad_settings),
+        (False if problem.box is None else ~problem.box.valid, Code.bad_bounds),
+        (solved, Code.success),
+        (specific, it.status.code),
+        (~(all_finite(y0) & jnp.isfinite(it.best.merit)), Code.nonfinite_start),
+        (given_up, it.status.code),
+        (end.stalled, Code.not_a_solution),
+        (True, Code.max_steps),
+    )
+    y = jnp.where(solved, it.y, it.best.y)
+    residual_norm = when(
+        ~solved, lambda: max_norm(problem.residual(y)), verdict.residual_norm
+    )
+    evaluations, factorisations = solver.work(problem, it.state, it.steps, end.checks)
+    stats = {
+        "steps": it.steps,
+        "evaluations": evaluations + end.check_evaluations,
+        "factorisations": factorisations,
+        "residual_norm": residual_norm,
+    }
+    return Outcome(y, code, jnp.where(solved, it.steps, it.best.step), stats)
+
+
+def replay(
+    problem: Problem,
+    solver: AbstractNonlinearSolver,
+    y0: Vector,
+    steps: Int[Array, ""],
+    max_steps: int,
+) -> Vector:
+    """The iterate after `steps` steps, from a loop that every mode can differentiate."""
+
+    def advance(carry: tuple[Vector, PyTree]) -> tuple[Vector, PyTree]:
+        y, state, _ = solver.step(problem, *carry)
+        return problem.clip(y), state
+
+    @jax.checkpoint
+    def body(carry: tuple[Vector, PyTree], k: Array) -> tuple[tuple, None]:
+        return when(k < steps, lambda: advance(carry), carry), None
+
+    y0 = problem.clip(y0)
+    (y, _), _ = jax.lax.scan(body, (y0, solver.init(problem, y0)), jnp.arange(max_steps))
+    return y
+
+
+# What a start that is not finite also leads to.
+_SYMPTOMS = (Code.stalled, Code.diverged, Code.linear_solve_failed, Code.not_a_solution)

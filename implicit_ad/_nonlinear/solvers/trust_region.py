@@ -1,0 +1,264 @@
+"""The default solver for minima and fits."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import optimistix as optx
+from jaxtyping import Array, Float, Int
+
+from ..._core.results import Code, first_failure
+from ..._core.trees import select, stop_gradient
+from ..._core.vectors import (
+    Flag,
+    Scalar,
+    Vector,
+    all_finite,
+    dot,
+    length,
+    max_norm,
+    nonzero_or_one,
+)
+from ..._linear.backend import Operator
+from ..problem import Fit, Quadratic, as_operator, matmul, restrict
+from .base import ESTIMATE_RTOL, Status, Tracked, Work
+from .progress import Progress
+from .steihaug import steihaug, to_boundary
+
+_RADIUS_RULE: Any = optx.ClassicalTrustRegion(
+    high_cutoff=0.75, low_cutoff=0.01, high_constant=2.5, low_constant=0.25
+)
+_MAX_CG_STEPS = 100
+_MAX_TRIALS = 60
+
+
+class _Move(eqx.Module):
+    """The last step, for the next gradient to judge.
+
+    Attributes:
+        step: The change in `y`.
+        gradient: The gradient before it.
+        predicted: The change in the objective that the model predicted.
+        unseen: Noise in the objective hid the true change.
+    """
+
+    step: Vector
+    gradient: Vector
+    predicted: Scalar
+    unseen: Flag
+
+
+class _State(eqx.Module):
+    """Steps lie within `length(scale * step) <= radius`.
+
+    `curvature` is the part of a dense fit's Hessian that Gauss-Newton leaves out, as
+    far as the steps have shown it.
+    """
+
+    status: Status
+    work: Work
+    progress: Progress
+    correction: Vector
+    scale: Vector
+    radius: Scalar
+    move: _Move
+    curvature: Float[Array, "n n"] | None
+
+
+class _Trial(eqx.Module):
+    y: Vector
+    merit: Scalar
+    move: _Move
+    radius: Scalar
+    accepted: Flag
+    count: Int[Array, ""]
+
+
+class TrustRegion(Tracked):
+    """Newton's method for minima, and Gauss-Newton's for fits, in a trust region.
+
+    The step is a dogleg from Steihaug's point to the Newton point, and Optimistix's
+    classical rule accepts it and sets the next radius. Unknowns are scaled by the
+    diagonal of the Hessian (Moré, 1978), and those that a bound holds are left out.
+    """
+
+    def init(self, problem: Any, y: Vector) -> _State:
+        zeros, zero = jnp.zeros_like(y), jnp.zeros((), y.dtype)
+        secant = isinstance(problem, Fit) and problem.backend.dense
+        return _State(
+            Status.start(y),
+            Work.none(),
+            Progress.start(y),
+            correction=jnp.full_like(y, jnp.nan),
+            scale=zeros,
+            radius=zero,
+            move=_Move(zeros, zeros, zero, jnp.array(False)),
+            curvature=jnp.outer(zeros, zeros) if secant else None,
+        )
+
+    def step(self, problem: Any, y: Vector, state: _State) -> tuple[Vector, _State, Flag]:
+        model = problem.model(y)
+        first = state.work.evaluations == 0
+        scale = _rescaled(state.scale, stop_gradient(model.hessian.dense))
+        model, curvature = _with_secant(model, state.curvature, state.move, scale)
+        free = problem.free(y, model.gradient)
+        gradient, hessian = (
+            jnp.where(free, model.gradient, 0),
+            restrict(model.hessian, free),
+        )
+        rtol = jnp.where(state.progress.lowest < jnp.inf, ESTIMATE_RTOL, ESTIMATE_RTOL)
+        newton, found = problem.solve(
+            problem.factorise(hessian), hessian, -gradient, rtol
+        )
+        exact = max_norm(gradient) == 0
+        newton = jnp.where(exact, 0, newton)
+        correction = stop_gradient(jnp.where(found | exact, newton, jnp.nan))
+
+        frozen, at, gradient = stop_gradient((problem, y, gradient))
+        progress = state.progress.update(frozen, at, correction, patience=5)
+        merit = stop_gradient(jnp.where(first, model.objective, state.status.merit))
+        local = Quadratic(merit, gradient, _constant(hessian))
+        radius = _reviewed(state.radius, state.move, stop_gradient(model.gradient), scale)
+        radius = jnp.where(first, _first_radius(at, local, scale), radius)
+        stop = progress.converged | progress.stagnant | ~all_finite(gradient)
+        trial = _search(frozen, at, local, stop_gradient(newton), scale, radius, stop)
+        move = dataclasses.replace(trial.move, gradient=stop_gradient(model.gradient))
+
+        y_next = jnp.where(progress.converged, frozen.clip(at + correction), trial.y)
+        if problem.unrolled:
+            y_next += _tangent_of(problem, y, newton, found, y_next - at, scale)
+        done = progress.converged
+        code = first_failure(
+            (~(all_finite(gradient) & jnp.isfinite(merit)), Code.diverged),
+            (~done & ~trial.accepted, Code.stalled),
+        )
+        status, work = Status(trial.merit, code), state.work.plus(1 + trial.count, 1)
+        rest = correction, scale, trial.radius, move, stop_gradient(curvature)
+        return y_next, _State(status, work, progress, *rest), done
+
+    def correction(self, problem: Any, y: Vector, state: _State) -> Vector:
+        return state.correction
+
+    def resume(self, problem: Any, y: Vector, state: _State, error: Scalar) -> _State:
+        status = Status(state.status.merit, jnp.int32(Code.not_a_solution))
+        return dataclasses.replace(state, status=status)
+
+
+def _search(
+    problem: Any,
+    y: Vector,
+    model: Quadratic,
+    newton: Vector,
+    scale: Vector,
+    radius: Scalar,
+    skip: Flag,
+) -> _Trial:
+    """Shrink the region until a step within it is accepted."""
+    accuracy = problem.accuracy
+    change = lambda step: dot(step, model.gradient + model.hessian.matvec(step) / 2)
+    blur = accuracy.noise_level**1.5 * jnp.abs(model.objective)
+
+    def attempt(last: _Trial) -> _Trial:
+        intended = _dogleg(problem, model, newton, scale, last.radius)
+        trial = problem.clip(y + intended)
+        step, merit = trial - y, problem.merit(trial)
+        predicted, actual = change(step), merit - model.objective
+        factor, seen = _judge(predicted, actual)
+        short = max_norm(intended / y) <= accuracy.noise_level
+        unseen = ~seen & (short | ((-predicted <= blur) & (actual <= blur)))
+        accepted = (seen | unseen) & (predicted < 0) & jnp.isfinite(merit)
+        factor = jnp.where(accepted, jnp.maximum(factor, 1), _RADIUS_RULE.low_constant)
+        radius = factor * jnp.fmin(length(scale * intended), last.radius)
+        move = _Move(step, model.gradient, predicted, unseen)
+        moved = _Trial(trial, merit, move, radius, accepted, last.count + 1)
+        futile = max_norm(intended / accuracy.aim(y)) <= 1e-3
+        count = jnp.where(futile, _MAX_TRIALS + moved.count, moved.count)
+        return select(
+            accepted, moved, dataclasses.replace(last, radius=radius, count=count)
+        )
+
+    no, still = jnp.array(False), jnp.zeros_like(y)
+    move = _Move(still, still, jnp.zeros_like(radius), no)
+    start = _Trial(y, model.objective, move, radius, no, jnp.int32(0))
+    searching = lambda last: ~skip & ~last.accepted & (last.count < _MAX_TRIALS)
+    end = jax.lax.while_loop(searching, attempt, start)
+    return dataclasses.replace(end, count=end.count % _MAX_TRIALS)
+
+
+def _judge(predicted: Scalar, actual: Scalar) -> tuple[Scalar, Flag]:
+    """The factor for the radius, and whether to accept the step."""
+    # The rule needs the model only along the step, where it is a number.
+    one, zero = jnp.ones_like(actual), jnp.zeros_like(actual)
+    model = optx.FunctionInfo.EvalGradHessian(
+        zero, predicted, lx.DiagonalLinearOperator(zero)
+    )
+    outcome, state = optx.FunctionInfo.Eval(actual), _RADIUS_RULE.init(zero, model)
+    factor, accept, _, _ = _RADIUS_RULE.step(False, zero, one, model, outcome, state)
+    return factor.astype(actual.dtype), accept
+
+
+def _dogleg(
+    problem: Any, model: Quadratic, newton: Vector, scale: Vector, radius: Scalar
+) -> Vector:
+    """A step within the region that lowers the model."""
+    hessian = lambda x: model.hessian.matvec(x / scale) / scale
+    gradient, target = model.gradient / scale, scale * newton / radius
+    dense = model.hessian.dense is not None
+    steps = min(4 * gradient.size, _MAX_CG_STEPS)
+    rtol = problem.layout.eps**0.75 if dense else 0.1
+    inner = steihaug(hessian, gradient, radius, rtol, steps) / radius
+    onward = jnp.minimum(to_boundary(inner, target - inner), 1)
+    outer = jnp.where(length(target) <= 1, target, inner + onward * (target - inner))
+    # With negative curvature the Newton point is a saddle, and may be the worse.
+    change = lambda x: dot(x, gradient + radius * hessian(x) / 2)
+    better = change(outer) <= (1 - 1e-3) * change(inner)
+    return radius * jnp.where(better, outer, inner) / scale
+
+
+def _rescaled(scale: Vector, hessian: Array | None) -> Vector:
+    """The largest square root of each diagonal entry so far."""
+    if hessian is None:
+        return jnp.ones_like(scale)
+    scale = jnp.fmax(scale, jnp.sqrt(jnp.abs(jnp.diagonal(hessian))))
+    return jnp.where(scale > 0, scale, nonzero_or_one(max_norm(scale)))
+
+
+def _first_radius(y: Vector, model: Quadratic, scale: Vector) -> Scalar:
+    """The length of `y`; from zero, that of the steepest step."""
+    gradient = model.gradient / scale
+    unit = gradient / nonzero_or_one(length(gradient)) / scale
+    steepest = length(gradient) / jnp.abs(dot(unit, model.hessian.matvec(unit)))
+    fallback = jnp.where(jnp.isfinite(steepest), 10 * steepest, 1)
+    return jnp.where(max_norm(y) > 0, length(scale * y), fallback)
+
+
+def _reviewed(radius: Scalar, move: _Move, gradient: Vector, scale: Vector) -> Scalar:
+    """The radius, once the slopes at both ends have judged a step that went unseen."""
+    factor, _ = _judge(move.predicted, dot(move.step, move.gradient + gradient) / 2)
+    return jnp.where(move.unseen, factor * length(scale * move.step), radius)
+
+
+def _with_secant(
+    model: Quadratic, curvature: Array | None, move: _Move, scale: Vector
+) -> tuple[Quadratic, Array | None]:
+    return model, curvature
+
+
+def _constant(operator: Operator) -> Operator:
+    matvec = lambda v: stop_gradient(operator.matvec(v))
+    return Operator(
+        matvec, *stop_gradient((operator.like, operator.point, operator.dense))
+    )
+
+
+def _tangent_of(
+    problem: Any, y: Vector, newton: Vector, found: Flag, step: Vector, scale: Vector
+) -> Vector:
+    """Zero, with the derivative of a step that is a fixed fraction of Newton's."""
+    fraction = length(scale * step) / stop_gradient(length(scale * newton))
+    moved = y + jnp.where(found, jnp.fmin(fraction, 1) * newton, 0)
+    moved = problem.clip(moved)
+    return moved - stop_gradient(moved)
