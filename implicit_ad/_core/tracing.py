@@ -1,6 +1,6 @@
 """Closure conversion: a user's function as a program and the arrays that it reads."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import equinox as eqx
@@ -84,6 +84,17 @@ def trace(fn: Callable, params: PyTree, *inputs: Any) -> Traced:
     invars = [v for v, _ in used] + list(whole.invars[len(leaves) :])
     program = Program(with_inputs(whole, invars), shape, rest[0], static)
     return Traced(program, [x if _is_numeric(x) else jnp.asarray(x) for _, x in used])
+
+
+def equations(x: Any) -> Iterator[Any]:
+    """Every equation of a jaxpr, and of the jaxprs within it."""
+    if isinstance(x, Jaxpr | ClosedJaxpr):
+        for eqn in x.eqns:
+            yield eqn
+            yield from equations(list(eqn.params.values()))
+    elif isinstance(x, tuple | list):
+        for item in x:
+            yield from equations(item)
 
 
 def _is_numeric(x: Any) -> bool:

@@ -1,5 +1,7 @@
 """Every import from an unstable or private part of JAX and Equinox."""
 
+from typing import Any
+
 from equinox.internal import unvmap_any, unvmap_max
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive
@@ -18,6 +20,7 @@ __all__ = [
     "eval_context",
     "eval_jaxpr",
     "make_cpu_client",
+    "lowering_target",
     "mlir",
     "unvmap_any",
     "unvmap_max",
@@ -29,3 +32,10 @@ def with_inputs(jaxpr: Jaxpr, invars: list) -> Jaxpr:
     """`jaxpr` with no constants and just these inputs."""
     names = jaxpr.debug_info.with_unknown_names()
     return Jaxpr((), invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, names)
+
+
+def lowering_target(ctx: Any) -> tuple[tuple[str, ...], bool, bool]:
+    """A lowering's platforms, whether it is for one device, and whether for export."""
+    module = ctx.module_context
+    alone = getattr(module.axis_context, "num_devices", None) == 1
+    return tuple(module.platforms), alone, module.lowering_parameters.for_export

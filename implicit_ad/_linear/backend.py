@@ -13,6 +13,7 @@ from jaxtyping import Array, Inexact, PyTree
 from .._core.layout import Layout
 from .._core.results import Code
 from .._core.vectors import Flag, Vector
+from .products import map_products
 
 Matvec = Callable[[Vector], Vector]
 
@@ -65,7 +66,7 @@ class Operator:
         if self.dense is not None:
             return self.dense
         basis = jnp.eye(self.like.size, dtype=self.like.dtype)
-        return jax.vmap(self.matvec, in_axes=1, out_axes=1)(basis)
+        return map_products(self.matvec, basis).T
 
 
 class Factors(eqx.Module):

@@ -1,5 +1,6 @@
 """From the user's `linear_solver`, which may be `None`, to a backend."""
 
+import importlib.util
 from typing import Any
 
 import lineax as lx
@@ -10,6 +11,11 @@ from .dense import DenseLU
 from .hybrid import Hybrid
 from .krylov import Iterative, Krylov
 from .lineax_solver import Lineax, is_matrix_free
+from .placement import near_host, on_many_devices
+from .sparse.detection import Limits, detect
+from .sparse.pattern import Pattern
+from .sparse.skeleton import Undetectable
+from .sparse.solver import Sparse, SparseLU, pattern_for
 from .tiny import Elimination
 
 _MAX_TINY = 4
@@ -17,6 +23,11 @@ _MAX_DENSE = 256
 _MAX_DENSE_STEPPER = 2048
 _MAX_HYBRID = 8192
 _MAX_DENSE_BYTES = 2 * 2**30
+
+_MAX_SPARSE = 300_000
+_DETECTION = Limits(memory=1.5e9, paths=512, inner_product=16)
+_MAX_PRODUCTS = 64
+_MAX_SEPARATOR = 1500
 
 
 def choose(linear_solver: Any, system: System) -> Backend:
@@ -29,15 +40,50 @@ def choose(linear_solver: Any, system: System) -> Backend:
         return Lineax(linear_solver, stepper=system.stepper)
     if isinstance(linear_solver, Krylov):
         return Iterative.of(linear_solver, system)
+    if isinstance(linear_solver, SparseLU):
+        return Sparse.of(pattern_for(linear_solver, system), system, None)
     if linear_solver is not None:
         raise TypeError(
             "`linear_solver` must be None, `Krylov(...)`, `SparseLU(...)` or a Lineax "
             f"solver, but is {linear_solver!r}."
         )
+    return _automatic(system)
+
+
+def _automatic(system: System) -> Backend:
     n = system.y.size
-    if n <= (_MAX_DENSE_STEPPER if system.stepper else _MAX_DENSE):
+    if n <= _MAX_DENSE:
         return _dense(system)
-    if n <= _MAX_HYBRID and not system.stepper:
+    if on_many_devices(system):
+        return Iterative.of(Krylov(), system)
+    if (pattern := _worthwhile_pattern(system)) is not None:
+        return Sparse.of(pattern, system, elsewhere=_matrix_free(system))
+    if system.stepper:
+        # A step solves many times with one matrix, and is retried shorter if that fails.
+        return (
+            _dense(system) if n <= _MAX_DENSE_STEPPER else Iterative.of(Krylov(), system)
+        )
+    return _matrix_free(system)
+
+
+def _worthwhile_pattern(system: System) -> Pattern | None:
+    """The Jacobian's pattern, if a sparse factorisation is available and will be cheap."""
+    if system.y.size > _MAX_SPARSE or not near_host():
+        return None
+    try:
+        if importlib.util.find_spec("asdex") is None:
+            return None
+        pattern = detect(system, _DETECTION)
+    except (ImportError, Undetectable):
+        return None
+    if pattern.matrix.nnz > _MAX_PRODUCTS * pattern.size:
+        return None
+    cheap = pattern.separator <= _MAX_SEPARATOR and pattern.products <= _MAX_PRODUCTS
+    return pattern if cheap else None
+
+
+def _matrix_free(system: System) -> Backend:
+    if system.y.size <= _MAX_HYBRID:
         return Hybrid.of(system, _dense(system))
     return Iterative.of(Krylov(), system)
 
@@ -51,7 +97,7 @@ def _dense(system: System) -> Backend:
 def _refuse_if_too_large(system: System) -> None:
     n = system.y.size
     size = n * n * system.y.dtype.itemsize
-    if size > _MAX_DENSE_BYTES:
+    if size >= _MAX_DENSE_BYTES:
         raise ValueError(
             f"A dense Jacobian for {n:,} unknowns would take {size / 1e9:,.1f} GB. Use "
             "`linear_solver=Krylov()` or `SparseLU()`, or leave the choice to `None`."

@@ -1,5 +1,6 @@
 """Krylov iterations on a budget, with a dense factorisation in reserve."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -31,8 +32,10 @@ class Hybrid(Backend):
     @classmethod
     def of(cls, system: System, reserve: Backend) -> "Hybrid":
         steps = max(_MIN_STEPS, system.y.size // _UNKNOWNS_PER_STEP)
-        strict = System(system.fn, system.y, system.layout)
-        return cls(Iterative.of(Krylov(max_steps=steps), strict), reserve)
+        strict = dataclasses.replace(system, lenient=False)
+        return cls(
+            Iterative.of(Krylov(max_steps=steps), strict), reserve, stepper=system.stepper
+        )
 
     def factorise(self, operator: Operator) -> Factors:
         return self.iterative.factorise(operator)

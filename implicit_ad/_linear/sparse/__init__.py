@@ -1,0 +1,1 @@
+"""Sparse factorisations on the host."""

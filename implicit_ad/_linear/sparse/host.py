@@ -1,0 +1,90 @@
+"""The functions that a compiled program calls on the host. None of them calls JAX.
+
+Each gets the matrix's values and finds its factors in the store, or makes them. So it
+is a pure function, up to the tolerance of a solve.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from .factorisations import plan_for
+from .matrix import Matrix
+from .pattern import Pattern
+from .store import keeper, store
+
+
+@dataclasses.dataclass(frozen=True)
+class Forget:
+    """Drops a pattern's factors, so that no solve depends on the one before it."""
+
+    pattern: Pattern
+
+    def __call__(self, zero: np.ndarray) -> np.ndarray:
+        store.discard(lambda key: key[0] == self.pattern.key)
+        return zero
+
+
+@dataclasses.dataclass(frozen=True)
+class Solve:
+    """Solves with each matrix of a batch. A failure is NaN.
+
+    Attributes:
+        pattern: That of the matrices.
+        reuse: Whether the factors of the last matrix may precondition this one.
+        transpose: Whether to solve with the transpose.
+    """
+
+    pattern: Pattern
+    reuse: bool
+    transpose: bool = False
+
+    def __call__(self, values: np.ndarray, rtol: np.ndarray, b: np.ndarray) -> np.ndarray:
+        x = np.zeros_like(b)
+        with np.errstate(all="ignore"):
+            for member, part in _members(values):
+                rows = b[part].reshape(-1, b.shape[-1])
+                if rows.any():
+                    matrix = self._matrix(values[member], member)
+                    solved = matrix.solve(rows, self.transpose, float(rtol.min()))
+                    x[part] = solved.reshape(x[part].shape)
+                    self._keep(matrix, member)
+        return x
+
+    def _key(self, values: np.ndarray, member: tuple) -> tuple:
+        return self.pattern.key, values.dtype.char, member
+
+    def _matrix(self, values: np.ndarray, member: tuple) -> Matrix:
+        last = store.get(self._key(values, member))
+        if last is not None and np.array_equal(last.values, values):
+            return last
+        keeper.start()
+        earlier = last.inverse if last is not None and self.reuse else None
+        matrix = Matrix(plan_for(self.pattern), values, earlier)
+        self._keep(matrix, member)
+        return matrix
+
+    def _keep(self, matrix: Matrix, member: tuple) -> None:
+        store.put(self._key(matrix.values, member), matrix, matrix.nbytes)
+
+
+class IsSingular(Solve):
+    """Gives one for each matrix of a batch that is singular, and zero for the others."""
+
+    def __call__(self, values: np.ndarray, _: np.ndarray, like: np.ndarray) -> np.ndarray:
+        singular = np.zeros_like(like)
+        with np.errstate(all="ignore"):
+            for member, part in _members(values):
+                matrix = self._matrix(values[member], member)
+                singular[part] = matrix.is_singular()
+                self._keep(matrix, member)
+        return singular
+
+
+def _members(values: np.ndarray) -> Iterator[tuple[tuple, tuple]]:
+    """The index of each matrix, and that of the part of a batch which shares it."""
+    shape = values.shape[:-2]
+    for member in np.ndindex(*shape) if shape else [()]:
+        pairs = zip(member, shape, strict=True)
+        yield member, tuple(i if size > 1 else slice(None) for i, size in pairs)

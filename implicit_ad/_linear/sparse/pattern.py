@@ -1,0 +1,166 @@
+"""Where a Jacobian's entries are, and how to get them all from a few products."""
+
+import functools
+import hashlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jaxtyping import Array, Inexact
+from scipy.sparse import csgraph
+
+from ..._core.extras import require
+from ..backend import Operator
+from ..products import map_products
+
+# A row with this many more entries than the rest is cheaper by a transposed product.
+_LONG_ROW = 32
+
+
+class Pattern:
+    """A square sparsity pattern with its diagonal. It compares by value.
+
+    Attributes:
+        matrix: The pattern, in sorted compressed rows.
+        given: Whether a user gave it, so that it has to be checked.
+    """
+
+    def __init__(self, matrix: scipy.sparse.csr_array, given: bool, key: bytes) -> None:
+        self.matrix, self.given, self.key = matrix, given, key
+        self.size = matrix.shape[0]
+
+    @classmethod
+    def of(cls, entries: Any, *, given: bool) -> "Pattern":
+        """From a SciPy array, all of whose stored entries count."""
+        entries = scipy.sparse.coo_array(entries)
+        diagonal = np.arange(entries.shape[0])
+        where = [np.concatenate([x, diagonal]).astype(np.int32) for x in entries.coords]
+        ones = np.ones(len(where[0]), bool)
+        matrix = scipy.sparse.csr_array((ones, where), entries.shape)
+        matrix.sum_duplicates()
+        content = matrix.indptr.tobytes() + matrix.indices.tobytes() + bytes([given])
+        key = hashlib.sha256(content).digest()
+        return _shared(cls(matrix, given, key))
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pattern) and self.key == other.key
+
+    def __repr__(self) -> str:
+        return f"Pattern(size={self.size}, entries={self.matrix.nnz})"
+
+    @functools.cached_property
+    def rows(self) -> np.ndarray:
+        """The row of each entry."""
+        return np.repeat(
+            np.arange(self.size, dtype=np.int32), np.diff(self.matrix.indptr)
+        )
+
+    @functools.cached_property
+    def long_rows(self) -> np.ndarray:
+        """Rows, such as an integral constraint, that would each take many colours."""
+        lengths = np.diff(self.matrix.indptr)
+        longest = np.argsort(-lengths, kind="stable")
+        products = np.arange(self.size) + lengths[longest]
+        best = int(np.argmin(products))
+        return np.sort(longest[: best if products[best] + _LONG_ROW < products[0] else 0])
+
+    @functools.cached_property
+    def colours(self) -> np.ndarray:
+        """A colour for each column, such that no two in a row are alike."""
+        short = ~np.isin(self.rows, self.long_rows)
+        return _colour(self.rows[short], self.matrix.indices[short], self.size)
+
+    @property
+    def products(self) -> int:
+        """The number of rows that `compress` returns."""
+        return int(self.colours.max()) + 1 + self.given + len(self.long_rows)
+
+    @functools.cached_property
+    def probe(self) -> np.ndarray:
+        """A fixed random vector, with no small entries."""
+        random = np.random.default_rng(0)
+        signs = random.choice([-1, 1], self.size)
+        return (signs * random.uniform(0.5, 1.5, self.size)).astype(np.float32)
+
+    def compress(self, operator: Operator) -> Inexact[Array, "products n"]:
+        """The long rows, the sum of the columns of each colour, and last, if the
+        pattern was given, the product with `probe`."""
+        dtype = operator.like.dtype
+        palette = jnp.arange(int(self.colours.max()) + 1, dtype=np.int32)
+        seeds = (self.colours[None] == palette[:, None]).astype(dtype)
+        if self.given:
+            seeds = jnp.concatenate([seeds, self.probe[None].astype(dtype)])
+        columns = map_products(operator.matvec, seeds)
+        if not len(self.long_rows):
+            return columns
+        transpose = jax.linear_transpose(operator.matvec, operator.like)
+        (rows,) = jax.vmap(transpose)(
+            jax.nn.one_hot(self.long_rows, self.size, dtype=dtype)
+        )
+        return jnp.concatenate([rows, columns])
+
+    @functools.cached_property
+    def sources(self) -> np.ndarray:
+        """Where each entry is in the flattened result of `compress`."""
+        rows, columns, long = self.rows, self.matrix.indices, self.long_rows
+        by_colour = (len(long) + self.colours[columns].astype(np.intp)) * self.size + rows
+        by_row = np.searchsorted(long, rows) * self.size + columns
+        return np.where(np.isin(rows, long), by_row, by_colour)
+
+    @functools.cached_property
+    def narrow_order(self) -> np.ndarray:
+        """The reverse Cuthill-McKee order, which gathers the entries near the diagonal."""
+        return csgraph.reverse_cuthill_mckee(self.matrix)
+
+    @functools.cached_property
+    def separator(self) -> int:
+        """About how many unknowns cut the problem in two.
+
+        A factorisation fills a dense block of that size.
+        """
+        graph = self.matrix + self.matrix.T
+        degrees = np.diff(graph.indptr)
+        ordinary = degrees <= 10 * np.median(degrees) + _LONG_ROW
+        graph = graph[ordinary][:, ordinary]
+        place = np.argsort(csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True))
+        rows, columns = graph.nonzero()
+        return int(np.abs(place[rows] - place[columns]).max() + np.sum(~ordinary))
+
+
+@functools.lru_cache(maxsize=8)
+def _shared(pattern: Pattern) -> Pattern:
+    """A recent pattern that equals this one, and so need not be coloured again."""
+    return pattern
+
+
+def _colour(rows: np.ndarray, columns: np.ndarray, n: int) -> np.ndarray:
+    width = int(np.ptp(columns - rows)) + 1
+    if width <= np.bincount(rows).max():
+        return np.arange(n, dtype=np.int32) % width
+    try:
+        asdex = require("asdex", "sparse")
+    except ImportError:
+        return _first_fit(rows, columns, n)
+    return asdex.color_cols(asdex.SparsityPattern.from_coo(rows, columns, (n, n)))[0]
+
+
+def _first_fit(rows: np.ndarray, columns: np.ndarray, n: int) -> np.ndarray:
+    """A plain colouring, so that a given pattern needs no extra."""
+    by_column = scipy.sparse.csc_array(
+        (np.ones(len(rows), bool), (rows, columns)), (n, n)
+    )
+    taken, colours = [0] * n, np.zeros(n, np.int32)
+    for j, members in enumerate(np.split(by_column.indices, by_column.indptr[1:-1])):
+        mask = 0
+        for i in members.tolist():
+            mask |= taken[i]
+        lowest_free = ~mask & (mask + 1)
+        colours[j] = lowest_free.bit_length() - 1
+        for i in members.tolist():
+            taken[i] |= lowest_free
+    return colours
