@@ -14,7 +14,11 @@ from ._nonlinear.adjoints import (
     UnrolledAdjoint,
 )
 from ._nonlinear.api import fixed_point, least_squares, minimise, root_find
+from ._nonlinear.solvers.anderson import Anderson
 from ._nonlinear.solvers.base import AbstractNonlinearSolver
+from ._nonlinear.solvers.brent import Brent
+from ._nonlinear.solvers.broyden import Broyden
+from ._nonlinear.solvers.external import External
 from ._nonlinear.solvers.newton import Newton
 from ._nonlinear.solvers.robust import Robust
 from ._ode.adjoints.base import AbstractODEAdjoint
@@ -34,9 +38,13 @@ __all__ = [
     "AbstractNonlinearSolver",
     "AbstractODEAdjoint",
     "AbstractStepper",
+    "Anderson",
     "BacksolveAdjoint",
+    "Brent",
+    "Broyden",
     "DiscreteAdjoint",
     "Event",
+    "External",
     "FixedPoint",
     "ImplicitAdjoint",
     "ImplicitEuler",

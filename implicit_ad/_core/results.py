@@ -106,7 +106,7 @@ MESSAGES = {
     ),
     Code.external_raised: (
         "The `External` solver raised an exception, or returned something that is not "
-        "like `y0`. The warning that it left has the details; try calling it directly."
+        "like `y0`. Try calling it directly; with `throw=False` its error is logged."
     ),
     Code.bad_times: (
         "`ts` must be finite (no NaN) and sorted, increasing or decreasing, with `t0` "

@@ -46,6 +46,11 @@ class Box(eqx.Module):
         y = jnp.where(y < self.lower, self.lower, y)
         return jnp.where(y > self.upper, self.upper, y)
 
+    def typical(self, y: Vector) -> Vector:
+        """`y` within the bounds, where those give a size to an entry that is zero."""
+        y, extent = self.clip(y), jnp.maximum(jnp.abs(self.lower), jnp.abs(self.upper))
+        return jnp.where((y == 0) & jnp.isfinite(extent), extent, y)
+
     def holds(self, y: Vector, gradient: Vector, margin: Any = 0) -> tuple[Mask, Mask]:
         """The entries that descent presses against the lower and the upper bound."""
         below = (y <= self.lower + margin) & (gradient > 0)

@@ -91,8 +91,12 @@ def _next_round(
     )
     settled, y = problem.settle(it.y)
     verdict = check(settled, y, solver.correction(problem, y, it.state), solver.slack)
-    no_better = (last.checks > 0) & ~(verdict.error < _MIN_PROGRESS * last.verdict.error)
-    stalled = (it.status.code == Code.stalled) | (no_better & (not solver.estimates_error))
+    stalled = it.status.code == Code.stalled
+    if not solver.estimates_error:
+        # It cannot tell when it has come down to noise, where it may even break down.
+        gained = verdict.error < _MIN_PROGRESS * last.verdict.error
+        stalled |= ((last.checks > 0) & ~gained) | (it.done & (it.steps >= max_steps))
+        stalled |= it.status.code == Code.diverged
     stopped = (it.steps >= max_steps) | (it.status.code != Code.success)
     state = solver.resume(problem, y, it.state, verdict.error)
     return _Round(

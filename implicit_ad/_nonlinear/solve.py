@@ -6,12 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from .._core.failure import OnFailure, differentiate_if
-from .._core.layout import Layout
 from .._core.results import Code, Result
 from .._core.solution import Label, Solution
 from .._core.trees import stop_gradient
@@ -25,7 +23,8 @@ from .flatten import flatten
 from .loop import iterate, replay
 from .problem import Problem
 from .solvers.base import AbstractNonlinearSolver
-from .solvers.choice import choose_solver
+from .solvers.choice import choose_solver, require_suitable
+from .solvers.external import Answer, External
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,9 +65,14 @@ def solve(
     _validate(adjoint, options.max_steps)
     traced, y, layout = flatten(kind, fn, y0, args, options.has_aux)
     box = Box.of(options.bounds, layout)
-    solver = choose_solver(options.solver, kind, layout, box, args, adjoint.unrolls)
+    require_suitable(options.solver, kind, y.size, box is not None, adjoint.unrolls)
+    solver = choose_solver(options.solver, kind)
+    if isinstance(solver, External):
+        solver = Answer.of(solver, y, layout, args, on_failure is OnFailure.RAISE)
     rtols = solver.default_rtol(kind.minimises)
-    accuracy = Accuracy.of(solver, layout, y, rtols, solver.zero)
+    accuracy = Accuracy.of(
+        solver, layout, y if box is None else box.typical(y), rtols, solver.zero
+    )
 
     unbounded = kind(traced, accuracy, None, None, layout)  # type: ignore[arg-type]
     system = System(unbounded.residual, y, layout, args)

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
-from ..._core.trees import select
+from ..._core.trees import select, stop_gradient
 from ..._core.unstable import unvmap_any
-from ..._core.vectors import Flag, Scalar, Vector
+from ..._core.vectors import Flag, Scalar, Vector, dot, length, nonzero_or_one
 from ..problem import Problem
 
 # The relative residual of an iterative solve whose result estimates an error.
@@ -77,7 +77,7 @@ class AbstractNonlinearSolver(eqx.Module):
     estimates_error: ClassVar[bool] = False
     # How many times its tolerance the error of an accepted answer may be.
     slack: ClassVar[float] = 1.0
-    # The default `rtol`, and the fraction of its guess below which an entry is zero.
+    # The fraction of its guess below which the check takes an entry for zero.
     zero: ClassVar[float] = 1e-3
 
     @abc.abstractmethod
@@ -155,3 +155,12 @@ def when(condition: Flag, compute: Callable[[], PyTree], otherwise: PyTree) -> P
     """`compute()` if `condition` holds. Under `vmap` it runs only if a member needs it."""
     result = jax.lax.cond(unvmap_any(condition), compute, lambda: otherwise)
     return select(condition, result, otherwise)
+
+
+def inverse_slope(problem: Problem, y: Vector) -> Scalar:
+    """The multiple of the identity that best stands in for the inverse Jacobian."""
+    value, jacobian = stop_gradient(problem).linearise(stop_gradient(y))
+    unit = value / nonzero_or_one(length(value))
+    image = jacobian.matvec(unit)
+    slope = jnp.where(dot(unit, image) < 0, -1, 1) / length(image)
+    return jnp.where(jnp.isfinite(slope) & (slope != 0), slope, 1)

@@ -2,28 +2,56 @@
 
 from typing import Any
 
-from jaxtyping import PyTree
+import optimistix as optx
 
-from ..._core.layout import Layout
-from ..bounds import Box
-from ..problem import Problem
+from ..problem import FixedPoint, Minimum, Problem
+from .anderson import Anderson
 from .base import AbstractNonlinearSolver
+from .brent import Brent
+from .external import External
 from .newton import Newton
+from .optimistix import BRACKETING, DERIVATIVE_FREE, Optimistix, innermost
 from .robust import Robust
 from .trust_region import TrustRegion
 
 
-def choose_solver(
-    solver: Any,
-    kind: type[Problem],
-    layout: Layout,
-    box: Box | None,
-    args: PyTree,
-    unrolled: bool,
-) -> AbstractNonlinearSolver:
-    """The solver for this kind of problem, or an error if it does not suit it."""
+def choose_solver(solver: Any, kind: type[Problem]) -> AbstractNonlinearSolver | External:
+    """The solver for this kind of problem."""
     if solver is None:
-        solver = Robust()
+        solver = Anderson() if kind is FixedPoint else Robust()
     if kind.minimises and type(solver) in (Newton, Robust):
+        # A root of the gradient might as well be a maximum.
         return TrustRegion(solver.rtol, solver.atol, solver.linear_solver)
+    if isinstance(solver, optx.AbstractIterativeSolver):
+        return Optimistix.of(solver)
+    if not isinstance(solver, AbstractNonlinearSolver | External):
+        raise TypeError(
+            "`solver` must be None, a nonlinear solver such as `Newton()`, or an "
+            f"Optimistix solver, but is {solver!r}. Wrap a function in `External`."
+        )
     return solver
+
+
+def require_suitable(
+    solver: Any, kind: type[Problem], size: int, bounded: bool, unrolled: bool
+) -> None:
+    """Raise unless the user's `solver` can do this job."""
+    core = innermost(solver)
+    name = type(core).__name__
+    if isinstance(core, (Brent, *BRACKETING)):
+        if size != 1:
+            raise ValueError(
+                f"`{name}` solves for one real scalar, but `y0` holds {size} real "
+                "numbers. Use `jax.vmap` for a batch, or another solver for a system."
+            )
+        if not bounded:
+            raise ValueError(f"`{name}` needs a bracket: pass `bounds=(lower, upper)`.")
+    if kind is Minimum and isinstance(core, optx.AbstractLeastSquaresSolver):
+        raise TypeError(f"`{name}` needs residuals: use it with `least_squares`.")
+    if kind is not FixedPoint and isinstance(core, optx.AbstractFixedPointSolver):
+        raise TypeError(f"`{name}` needs a map: use it with `fixed_point`.")
+    if unrolled and isinstance(core, (Brent, External, *DERIVATIVE_FREE)):
+        raise ValueError(
+            f"`UnrolledAdjoint` cannot differentiate the steps of `{name}`. Use "
+            "`ImplicitAdjoint`."
+        )

@@ -1,29 +1,21 @@
 """Newton's method."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
 
 from ..._core.results import Code, first_failure
-from ..._core.trees import select, stop_gradient
+from ..._core.trees import stop_gradient
 from ..._core.vectors import Flag, Scalar, Vector, all_finite, length, max_norm
 from ..._linear.backend import Operator
 from ..problem import Problem
 from .base import ESTIMATE_RTOL, Status, Tracked, Work
+from .line_search import Search, backtrack
 from .progress import Progress
 
-_SUFFICIENT_DECREASE = 1e-4
-_MIN_FRACTION = 2.0**-30
 _MAX_FORCING = 0.03
-# A factorisation serves further steps while each cuts the error to this fraction.
-_REUSE_RATE = 0.5
-# Up to this size a factorisation costs little more than a step with an old one.
-_SMALL, _MOVES_IF_SMALL, _MOVES_IF_LARGE = 16, 3, 40
 
 
 class NewtonState(eqx.Module):
@@ -34,18 +26,6 @@ class NewtonState(eqx.Module):
     progress: Progress
     correction: Vector
     forcing: Scalar
-
-
-class Search(eqx.Module):
-    """The moves made with one Jacobian. The next trial is `y + fraction * direction`."""
-
-    y: Vector
-    merit: Scalar
-    direction: Vector
-    fraction: Scalar
-    moves: Int[Array, ""]
-    trials: Int[Array, ""]
-    over: Flag
 
 
 class Newton(Tracked):
@@ -121,8 +101,8 @@ def newton_step(
     correct = (
         (lambda value: problem.solve(factors, jacobian, -value)[0]) if reuse else None
     )
-    start = stop_gradient((y, length(value), direction))
-    end = _search(frozen, *start, correct, undamped, monotone=turned)
+    start = stop_gradient((y, value, direction))
+    end = backtrack(frozen, *start, correct=correct, undamped=undamped, monotone=turned)
     y_next = problem.clip(y + end.fraction * direction) if problem.unrolled else end.y
 
     estimate = end.direction if reuse else newton
@@ -138,67 +118,13 @@ def newton_step(
         (stuck & ~found & all_finite(value), Code.linear_solve_failed),
         (stuck | (progress.stagnant & ~done), Code.stalled),
     )
-    forcing = _forcing(frozen, end, end.merit / start[1], estimate)
+    forcing = _forcing(frozen, end, end.merit / length(start[1]), estimate)
     work = state.work.plus(1 + end.trials, 1)
     return (
         y_next,
         NewtonState(Status(end.merit, code), work, progress, estimate, forcing),
         done,
     )
-
-
-def _search(
-    problem: Problem,
-    y: Vector,
-    merit: Scalar,
-    direction: Vector,
-    correct: Callable[[Vector], Vector] | None,
-    undamped: Any,
-    monotone: Flag,
-) -> Search:
-    """Backtrack along `direction`; then, given `correct`, go on with chord steps.
-
-    Without `correct`, the `fraction` of the result is that of the move made.
-    """
-    excess = lambda direction: problem.accuracy.excess(y, direction)
-    max_moves = _MOVES_IF_SMALL if y.size <= _SMALL else _MOVES_IF_LARGE
-
-    def attempt(last: Search) -> Search:
-        trial = problem.clip(last.y + last.fraction * last.direction)
-        value = problem.residual(trial)
-        merit, first, before = length(value), last.moves == 0, excess(last.direction)
-        accept = merit < (1 - _SUFFICIENT_DECREASE * last.fraction) * last.merit
-        accept |= first & all_finite(value) & (undamped | (before == 0))
-        moved = Search(
-            trial, merit, last.direction, last.fraction, last.moves + 1, 0, True
-        )
-        if correct is None:
-            # Noise may hide the gain of a very short step.
-            accept |= all_finite(value) & (before < problem.accuracy.noise_level**2)
-        else:
-            direction = correct(value)
-            after = excess(direction)
-            accept |= ~monotone & (after <= (1 - last.fraction / 2) * before)
-            fast = (last.fraction == 1) & (after < _REUSE_RATE * before) & ~monotone
-            more = fast & (after > 0) & (last.moves + 1 < max_moves) & ~undamped
-            moved = dataclasses.replace(moved, direction=direction, over=~more)
-        shorter = last.fraction / 2
-        hopeless = (excess(shorter * last.direction) == 0) | (shorter < floor)
-        over = ~first | hopeless
-        stayed = dataclasses.replace(
-            last, fraction=jnp.where(over, 0, shorter), over=over
-        )
-        accept &= all_finite(trial) & all_finite(value)
-        return dataclasses.replace(select(accept, moved, stayed), trials=last.trials + 1)
-
-    # An overshoot by many orders of magnitude needs as many halvings.
-    floor = _MIN_FRACTION / jnp.maximum(excess(direction), 1)
-    floor = jnp.maximum(floor, jnp.finfo(y.dtype).tiny)
-    zero, idle = jnp.int32(0), ~(all_finite(direction) & (max_norm(direction) > 0))
-    fraction = jnp.where(idle, 0, jnp.ones_like(merit))
-    start = Search(y, merit, direction, fraction, zero, zero, idle)
-    undamped = jnp.asarray(undamped)
-    return jax.lax.while_loop(lambda search: ~search.over, attempt, start)
 
 
 def _forcing(problem: Problem, end: Search, rate: Scalar, correction: Vector) -> Scalar:

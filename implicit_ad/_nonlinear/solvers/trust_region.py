@@ -33,6 +33,7 @@ _RADIUS_RULE: Any = optx.ClassicalTrustRegion(
 )
 _MAX_CG_STEPS = 100
 _MAX_TRIALS = 60
+_SLOW = 0.2
 
 
 class _Move(eqx.Module):
@@ -103,15 +104,14 @@ class TrustRegion(Tracked):
         model = problem.model(y)
         first = state.work.evaluations == 0
         scale = _rescaled(state.scale, stop_gradient(model.hessian.dense))
-        model, curvature = _with_secant(model, state.curvature, state.move, scale)
+        model, curvature = _with_secant(problem, y, model, state)
         free = problem.free(y, model.gradient)
         gradient, hessian = (
             jnp.where(free, model.gradient, 0),
             restrict(model.hessian, free),
         )
-        rtol = jnp.where(state.progress.lowest < jnp.inf, ESTIMATE_RTOL, ESTIMATE_RTOL)
         newton, found = problem.solve(
-            problem.factorise(hessian), hessian, -gradient, rtol
+            problem.factorise(hessian), hessian, -gradient, ESTIMATE_RTOL
         )
         exact = max_norm(gradient) == 0
         newton = jnp.where(exact, 0, newton)
@@ -167,7 +167,7 @@ def _search(
         step, merit = trial - y, problem.merit(trial)
         predicted, actual = change(step), merit - model.objective
         factor, seen = _judge(predicted, actual)
-        short = max_norm(intended / y) <= accuracy.noise_level
+        short = max_norm(intended / nonzero_or_one(y)) <= accuracy.noise_level
         unseen = ~seen & (short | ((-predicted <= blur) & (actual <= blur)))
         accepted = (seen | unseen) & (predicted < 0) & jnp.isfinite(merit)
         factor = jnp.where(accepted, jnp.maximum(factor, 1), _RADIUS_RULE.low_constant)
@@ -242,9 +242,33 @@ def _reviewed(radius: Scalar, move: _Move, gradient: Vector, scale: Vector) -> S
 
 
 def _with_secant(
-    model: Quadratic, curvature: Array | None, move: _Move, scale: Vector
+    problem: Any, y: Vector, model: Quadratic, state: _State
 ) -> tuple[Quadratic, Array | None]:
-    return model, curvature
+    """Add the curvature that Gauss-Newton misses, if that is slowing a fit down.
+
+    This is the update of Dennis, Gay and Welsch (1981), which serves only while the
+    objective falls slowly (Fletcher and Xu, 1987).
+    """
+    if state.curvature is None or model.hessian.dense is None:
+        return model, None
+    y, objective, gradient, gram = stop_gradient(
+        (y, model.objective, model.gradient, model.hessian.dense)
+    )
+    step, change = state.move.step, gradient - state.move.gradient
+    missed, bend = change - matmul(gram, step), dot(step, change)
+    sizing = jnp.abs(dot(step, missed) / dot(step, matmul(state.curvature, step)))
+    curvature = jnp.fmin(sizing, 1) * state.curvature
+    error, v = missed - matmul(curvature, step), change / bend
+    curvature += jnp.outer(error, v) + jnp.outer(v, error - dot(error, step) * v)
+
+    slow = -state.move.predicted < _SLOW * objective
+    needed = slow & (jnp.abs(dot(step, missed)) > _SLOW * bend) & (bend > 0)
+    curvature = jnp.where(needed & all_finite(curvature), curvature, 0)
+    # Over a step this short, the change in the gradient may be noise.
+    short = max_norm(step / problem.accuracy.size(y)) < 0.1 * problem.accuracy.noise_level
+    curvature = jnp.where(short, state.curvature, curvature)
+    hessian = as_operator(model.hessian.dense + curvature, y)
+    return Quadratic(model.objective, model.gradient, hessian), curvature
 
 
 def _constant(operator: Operator) -> Operator:

@@ -1,0 +1,207 @@
+"""Solvers from outside: they give the answer, and we check and differentiate it."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, PyTree
+
+from ..._core.context import portable, quiet
+from ..._core.layout import Layout, as_arrays
+from ..._core.results import MESSAGES, Code, first_failure
+from ..._core.tracing import trace
+from ..._core.trees import is_tracer, stop_gradient
+from ..._core.vectors import Flag, Vector, all_finite
+from ..problem import Problem
+from .base import AbstractNonlinearSolver, Status
+
+_logger = logging.getLogger("implicit_ad")
+
+
+class External(eqx.Module):
+    """Makes any solver differentiable, in every mode and under `jit` and `vmap`.
+
+    The solver is never differentiated. Its answer is checked like any other, and the
+    derivative comes from `fn`.
+
+    Args:
+        solve: `solve(y0, args)` returns the solution, like `y0`.
+        host: Whether it runs outside JAX, on NumPy arrays, as SciPy or a C library
+            does. It then gets one member of a batch at a time, and what it needs must
+            come through `args`. If it raises, the solve fails.
+        rtol: The relative error that the check allows. In float64 `None` is 1e-5, or
+            1e-4 for minima and fits; in float32 it is 1e-3.
+        atol: The absolute error that it allows. `None` follows the size of `y0`.
+        linear_solver: For the check and the derivative.
+
+    Example:
+        ```python
+        def solve(y0, p):
+            return scipy.optimize.brentq(lambda y: y**3 + y - p, 0, 10)
+
+        solver = iad.External(solve, host=True)
+        iad.root_find(lambda y, p: y**3 + y - p, 1.0, 10.0, solver=solver)
+        ```
+    """
+
+    solve: Callable[[PyTree, PyTree], PyTree]
+    host: bool = eqx.field(static=True, default=False)
+    _: dataclasses.KW_ONLY
+    rtol: Any = None
+    atol: PyTree = None
+    linear_solver: Any = None
+
+    def __check_init__(self) -> None:
+        if not callable(self.solve):
+            raise TypeError(
+                f"`solve` must be a function `solve(y0, args)`, but is {self.solve!r}."
+            )
+
+
+class Answer(AbstractNonlinearSolver):
+    """What an `External` solver returned, offered to the loop as one step."""
+
+    y: Vector = eqx.field(kw_only=True)
+    raised: Flag = eqx.field(kw_only=True)
+    zero = 1.0
+
+    @classmethod
+    def of(
+        cls, external: External, y0: Vector, layout: Layout, args: PyTree, throw: bool
+    ) -> "Answer":
+        solve, y0, args = stop_gradient((external.solve, y0, args))
+        if external.host:
+            y, raised = _on_host(solve, y0, layout, args, throw)
+        else:
+            y, raised = _in_jax(solve, y0, layout, args), jnp.array(False)
+        return cls(
+            external.rtol, external.atol, external.linear_solver, y=y, raised=raised
+        )
+
+    def default_rtol(self, minimises: bool) -> dict[str, float]:
+        return {"float64": 1e-4 if minimises else 1e-5, "float32": 1e-3}
+
+    def init(self, problem: Problem, y: Vector) -> Int[Array, ""]:
+        return jnp.int32(0)
+
+    def step(
+        self, problem: Problem, y: Vector, state: Array
+    ) -> tuple[Vector, Array, Flag]:
+        code = first_failure(
+            (self.raised, Code.external_raised),
+            (~all_finite(self.y), Code.diverged),
+            (True, Code.not_a_solution),
+        )
+        return self.y, code, jnp.array(True)
+
+    def status(self, problem: Problem, y: Vector, state: Array) -> Status:
+        # The code counts only if the check fails, and says that no more steps will come.
+        return Status(problem.merit(y), state)
+
+
+def _in_jax(solve: Callable, y0: Vector, layout: Layout, args: PyTree) -> Vector:
+    def flat_solve(params: tuple, y0: Vector) -> Vector:
+        answer = as_arrays(params[0](layout.unflatten(y0), params[1]), "solve(y0, args)")
+        return layout.flatten(_like_y0(answer, layout))
+
+    try:
+        with quiet(True):
+            # Tracing lets us stop the derivatives of what the solver closes over too.
+            return stop_gradient(trace(flat_solve, (solve, args), y0))(y0)
+    except jax.errors.JAXTypeError as error:
+        raise TypeError(
+            "The `External` solver cannot be traced by JAX. If it uses NumPy, SciPy or "
+            "Python's control flow, pass `host=True`."
+        ) from error
+
+
+def _like_y0(answer: PyTree, layout: Layout) -> PyTree:
+    """`answer`, after checking that it could be the solution."""
+    leaves, treedef = jax.tree.flatten(answer)
+    if treedef != layout.treedef or not all(
+        # Many solvers take only vectors, and return one.
+        x.shape in (shape, (int(np.prod(shape)),))
+        and (x.dtype.kind in "fiu" or x.dtype.kind == dtype.kind)
+        for x, shape, dtype in zip(leaves, layout.shapes, layout.dtypes, strict=True)
+    ):
+        raise ValueError(
+            "The `External` solver must return the solution with the structure, shapes "
+            f"and type of `y0`, {layout.describe()}, but returned "
+            f"{eqx.tree_pformat(answer)}."
+        )
+    return answer
+
+
+def _on_host(
+    solve: Callable, y0: Vector, layout: Layout, args: PyTree, throw: bool
+) -> tuple[Vector, Flag]:
+    if portable.value:
+        raise ValueError("A portable program cannot hold `External(..., host=True)`.")
+    arrays, rest = eqx.partition((solve, layout.unflatten(y0), args), _is_plain_array)
+    leaves, treedef = jax.tree.flatten(arrays)
+    likes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
+
+    def run(*words: Any) -> tuple[np.ndarray, np.ndarray]:
+        leaves = map(_from_words, words, likes)
+        solve, y0, args = eqx.combine(jax.tree.unflatten(treedef, leaves), rest)
+        y, raised = _attempt(functools.partial(solve, y0, args), layout, throw)
+        return y.view(np.uint8), np.bool_(raised)
+
+    words = [_to_words(x) for x in leaves]
+    if any(map(is_tracer, words)):
+        shapes = jax.eval_shape(lambda: (_to_words(y0), jnp.array(False)))
+        y, raised = jax.pure_callback(run, shapes, *words, vmap_method="sequential")
+    else:
+        y, raised = run(*words)
+    y = jax.lax.bitcast_convert_type(jnp.reshape(y, (y0.size, -1)), y0.dtype)
+    return y, jnp.asarray(raised)
+
+
+def _attempt(call: Callable, layout: Layout, throw: bool) -> tuple[np.ndarray, bool]:
+    """The flat answer of a host solver, and whether it raised instead."""
+    try:
+        answer = call()
+        if layout.treedef.num_nodes == 1 and isinstance(answer, list):
+            answer = np.asarray(answer)
+        answer = _like_y0(jax.tree.map(np.asarray, answer), layout)
+    except Exception as error:
+        if throw:
+            message = f"{MESSAGES[Code.external_raised]} The error: {error!r}"
+            raise eqx.EquinoxRuntimeError(message) from error
+        _logger.warning("The `External` solver failed: %r", error)
+        return np.full(layout.size, np.nan, layout.dtype), True
+    parts = []
+    for x, dtype in zip(jax.tree.leaves(answer), layout.dtypes, strict=True):
+        parts += [x.real.ravel(), x.imag.ravel()] if dtype.kind == "c" else [x.ravel()]
+    return np.concatenate(parts).astype(layout.dtype), False
+
+
+def _is_plain_array(x: Any) -> bool:
+    """JAX's numbers. NumPy's arrays, and keys that are not traced, go as they are."""
+    return isinstance(x, jax.Array) and (is_tracer(x) or not _is_key(x))
+
+
+def _is_key(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _to_words(x: Array) -> Array:
+    """Raw bytes, since a callback's thread may not have float64 enabled."""
+    if _is_key(x):
+        return jax.random.key_data(x)
+    if jnp.iscomplexobj(x):
+        x = jnp.stack([x.real, x.imag], axis=-1)
+    x = x.astype(jnp.uint8) if x.dtype == bool else x
+    return jax.lax.bitcast_convert_type(x, jnp.uint8).ravel()
+
+
+def _from_words(words: Any, like: jax.ShapeDtypeStruct) -> np.ndarray:
+    # A copy, which the solver is free to overwrite.
+    array = np.array(words)
+    return array if _is_key(like) else array.view(like.dtype).reshape(like.shape)

@@ -1,0 +1,196 @@
+"""Any Optimistix solver, driven by our loop."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import optimistix as optx
+from jaxtyping import Array, Int, PyTree
+
+from ..._core.results import Code, first_failure
+from ..._core.vectors import Flag, Scalar, Vector, all_finite, dot
+from ..bounds import Box
+from ..problem import Fit, Problem
+from .base import AbstractNonlinearSolver, Status
+from .brent import bracket
+
+BRACKETING = (optx.Bisection, optx.GoldenSearch)
+DERIVATIVE_FREE = (*BRACKETING, optx.NelderMead)
+
+# How far inside its bound, as an angle, a guess that lies on it is moved.
+_INSET = 0.05
+
+
+class _Fixed:
+    """The parts of a state that are not arrays. They hold jaxprs, so compare by identity."""
+
+    def __init__(self, value: PyTree) -> None:
+        self.value = value
+
+
+class _State(eqx.Module):
+    """`u` is the solver's own unknown; `sign` makes a bracketed residual increase."""
+
+    u: Array
+    arrays: PyTree
+    sign: Scalar
+    chart: "_Chart | None"
+    code: Int[Array, ""]
+    fixed: _Fixed = eqx.field(static=True)
+
+
+class _Chart(eqx.Module):
+    """A smooth map of all space onto the box, for solvers that know no bounds.
+
+    It folds back at each bound, so a minimum on one is an ordinary minimum there.
+    """
+
+    box: Box
+    scale: Vector
+
+    def __call__(self, u: Vector) -> Vector:
+        lower, upper, both, either = self._sides()
+        distance = self.scale * u**2 / (1 + jnp.sqrt(1 + u**2))
+        single = jnp.where(
+            jnp.isfinite(self.box.lower), lower + distance, upper - distance
+        )
+        double = lower + (upper - lower) * jnp.sin(u) ** 2
+        return jnp.where(both, double, jnp.where(either, single, u))
+
+    def inverse(self, y: Vector) -> Vector:
+        """A point that maps to `y`, or near it: on a fold no solver would move."""
+        lower, upper, both, either = self._sides()
+        fraction = (y - lower) / jnp.where(upper > lower, upper - lower, 1)
+        fraction = jnp.where(
+            (fraction > 0) & (fraction < 1),
+            fraction,
+            jnp.clip(fraction, _INSET**2, 1 - _INSET**2),
+        )
+        distance = (
+            jnp.where(jnp.isfinite(self.box.lower), y - lower, upper - y) / self.scale
+        )
+        distance = jnp.where(distance > 0, distance, _INSET**2)
+        single = jnp.sqrt(distance * (distance + 2))
+        return jnp.where(
+            both, jnp.arcsin(jnp.sqrt(fraction)), jnp.where(either, single, y)
+        )
+
+    def _sides(self) -> tuple[Vector, Vector, Array, Array]:
+        below, above = jnp.isfinite(self.box.lower), jnp.isfinite(self.box.upper)
+        lower, upper = (
+            jnp.where(below, self.box.lower, 0),
+            jnp.where(above, self.box.upper, 0),
+        )
+        return lower, upper, below & above, below | above
+
+
+class Optimistix(AbstractNonlinearSolver):
+    """Poses the problem in the form that `solver` takes."""
+
+    solver: Any = eqx.field(kw_only=True)
+    # Its tolerances bound its last step, and not its error.
+    slack = 10.0
+
+    @classmethod
+    def of(cls, solver: Any) -> "Optimistix":
+        linear_solver = getattr(innermost(solver), "linear_solver", None)
+        if isinstance(linear_solver, lx.AutoLinearSolver):
+            linear_solver = None
+
+        def plain(part: Any) -> Any:
+            # Left to itself, it checks its bracket with a host callback.
+            if isinstance(part, optx.Bisection):
+                return optx.Bisection(part.rtol, part.atol, flip=False)
+            return part
+
+        solver = jax.tree.map(
+            plain, solver, is_leaf=lambda x: isinstance(x, optx.Bisection)
+        )
+        return cls(solver.rtol, solver.atol, linear_solver, solver=solver)
+
+    def init(self, problem: Problem, y: Vector) -> _State:
+        sign, code, chart = jnp.ones((), y.dtype), jnp.int32(0), None
+        if isinstance(innermost(self.solver), optx.Bisection):
+            lower, upper, code = bracket(problem)
+            sign = jnp.where(lower.f > upper.f, -sign, sign)
+        if self._is_scalar:
+            y = y[0]
+        elif problem.minimises and problem.box is not None and not self._finds_roots:
+            chart = _Chart(problem.box, problem.accuracy.size(y))
+            y = chart.inverse(y)
+        fn, options = self._function(problem, sign, chart), self._options(problem)
+        shape, _ = jax.eval_shape(fn, y, None)
+        state = self.solver.init(fn, y, None, options, shape, None, frozenset())
+        arrays, rest = eqx.partition(state, eqx.is_array)
+        return _State(y, arrays, sign, chart, code, _Fixed(rest))
+
+    def step(
+        self, problem: Problem, y: Vector, state: _State
+    ) -> tuple[Vector, _State, Flag]:
+        fn, tags = self._function(problem, state.sign, state.chart), frozenset[object]()
+        options = self._options(problem)
+        inner = eqx.combine(state.arrays, state.fixed.value)
+        u, inner, _ = self.solver.step(fn, state.u, None, options, inner, tags)
+        done, result = self.solver.terminate(fn, u, None, options, inner, tags)
+        answer, _, _ = self.solver.postprocess(
+            fn, u, None, None, options, inner, tags, result
+        )
+        answer = _position(answer, state.chart)
+        code = first_failure(
+            (~all_finite(u), Code.diverged),
+            (result == optx.RESULTS.nonlinear_divergence, Code.diverged),
+            (result != optx.RESULTS.successful, Code.stalled),
+        )
+        state = dataclasses.replace(
+            state, u=u, arrays=eqx.filter(inner, eqx.is_array), code=code
+        )
+        return jnp.where(all_finite(answer), answer, y), state, done
+
+    def status(self, problem: Problem, y: Vector, state: _State) -> Status:
+        return Status(problem.merit(y), state.code)
+
+    @property
+    def _is_scalar(self) -> bool:
+        return isinstance(innermost(self.solver), BRACKETING)
+
+    @property
+    def _finds_roots(self) -> bool:
+        return isinstance(self.solver, optx.AbstractRootFinder)
+
+    def _options(self, problem: Problem) -> dict[str, Any]:
+        if problem.box is None:
+            return {}
+        pick = (lambda x: x[0]) if self._is_scalar else (lambda x: x)
+        return {"lower": pick(problem.box.lower), "upper": pick(problem.box.upper)}
+
+    def _function(self, problem: Problem, sign: Scalar, chart: _Chart | None) -> Callable:
+        def output(u: Array) -> Array:
+            y = _position(u, chart)
+            if self._finds_roots:
+                return sign * problem.residual(y).reshape(u.shape)
+            if isinstance(self.solver, optx.AbstractFixedPointSolver):
+                return y - problem.residual(y)
+            if isinstance(self.solver, optx.AbstractLeastSquaresSolver):
+                return (
+                    problem.misfit(y) if isinstance(problem, Fit) else problem.residual(y)
+                )
+            if problem.minimises:
+                return problem.merit(y)
+            residual = problem.residual(y)
+            return dot(residual, residual) / 2
+
+        return lambda u, _: (output(u), None)
+
+
+def innermost(solver: Any) -> Any:
+    """`solver`, without wrappers such as `BestSoFarMinimiser`."""
+    inner = getattr(solver, "solver", None)
+    return innermost(inner) if isinstance(inner, optx.AbstractIterativeSolver) else solver
+
+
+def _position(u: Array, chart: _Chart | None) -> Vector:
+    return jnp.atleast_1d(u) if chart is None else chart(u)
