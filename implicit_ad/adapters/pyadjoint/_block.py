@@ -9,7 +9,7 @@ from pyadjoint import Block, annotate_tape, get_working_tape
 
 from ..._bridge import spec_of
 from ..._bridge.program import Indices, substitute
-from ._operation import Operation, Pullback, snapshot
+from ._operation import Backward, Operation, snapshot
 from ._overloaded import OverloadedArray, is_overloaded, scalar
 
 # Derivatives by position among a program's inputs or outputs. A missing one is zero.
@@ -101,7 +101,7 @@ class JaxBlock(Block):
             i for i in self._slots if self._specs[i].inexact and i not in frozen
         )
         self._constants = substitute(arrays, self._slots, [None] * len(self._slots))
-        self._linearized: tuple[list[Any], Pullback] | None = None
+        self._linearized: tuple[list[Any], Backward] | None = None
 
     def __str__(self) -> str:
         return self.name
@@ -116,9 +116,9 @@ class JaxBlock(Block):
         """Evaluate the function, keeping its residuals if asked to."""
         self._linearized = None
         wrt = self._wrt if self._keep else ()
-        outputs, pullback = self._operation.linearize(arrays, wrt)
-        if pullback is not None:
-            self._linearized = arrays, pullback
+        outputs, backward = self._operation.linearize(arrays, wrt)
+        if backward is not None:
+            self._linearized = arrays, backward
         self._out_specs = dict(enumerate(map(spec_of, outputs)))
         return outputs
 
@@ -151,9 +151,9 @@ class JaxBlock(Block):
         used, values = tuple(cotangents), list(cotangents.values())
         if self._linearized is not None:
             # The tape may have changed its values without recomputing this block.
-            point, pullback = self._linearized
+            point, backward = self._linearized
             if all(np.array_equal(point[i], arrays[i]) for i in self._slots):
-                return dict(zip(self._wrt, pullback(used, values), strict=True))
+                return backward(used, values)
         gradients = self._operation.program.vjp(wrt, used)(*arrays, *values)
         return dict(zip(wrt, gradients, strict=True))
 

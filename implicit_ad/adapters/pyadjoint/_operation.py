@@ -1,7 +1,7 @@
 """A JAX function on pytrees, as a program on the arrays and numbers among them."""
 
-import contextlib
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from pyadjoint import stop_annotating
 
-from ..._bridge import Cache, Layout, Program, Spec, flatten, guarded
+from ..._bridge import Cache, Layout, Program, Spec, flatten, guarded, run_and_save
 from ..._bridge.flatten import is_array, is_key
 from ..._bridge.program import Indices, substitute
 from ._overloaded import is_overloaded, plain
 
-# `(used outputs, their cotangents) -> gradients`, from a forward pass's residuals.
-Pullback = Callable[[Indices, Sequence[Any]], list[Any]]
+# `(used outputs, their cotangents) -> gradients by position`.
+Backward = Callable[[Indices, Sequence[Any]], dict[int, Any]]
 
 
 def is_numeric(leaf: Any) -> bool:
@@ -86,43 +86,33 @@ class Operation:
         if jit:
             self.program.out_specs(tuple(map(_spec, arrays)))
         self._jit = jit
-        self._rigid: set[Indices] = set()
 
     def linearize(
         self, arrays: list[Any], wrt: Indices
-    ) -> tuple[list[Any], Pullback | None]:
-        """The outputs, and their pullback unless the function has none."""
-        if wrt and wrt not in self._rigid:
-            linearize = self._linearize if self._jit else self._linearize_uncompiled
-            # A function without a derivative still evaluates. Any other fault recurs.
-            with contextlib.suppress(TypeError, ValueError, NotImplementedError):
-                return linearize(arrays, wrt)
-            outputs = self.program(*arrays)
-            self._rigid.add(wrt)
-            return outputs, None
-        return self.program(*arrays), None
-
-    def _linearize(self, arrays: list[Any], wrt: Indices) -> tuple[list[Any], Pullback]:
-        passes = self.program.linearize(tuple(map(_spec, arrays)), wrt)
-        results = passes.forward(*arrays)
-        saved = [arrays[i] for i in passes.kept] + results[passes.n_outputs :]
-        pullback = lambda used, cotangents: passes.backward(used)(*saved, *cotangents)
-        return results[: passes.n_outputs], pullback
-
-    def _linearize_uncompiled(
-        self, arrays: list[Any], wrt: Indices
-    ) -> tuple[list[Any], Pullback]:
+    ) -> tuple[list[Any], Backward | None]:
+        """The outputs, and their backward pass unless the function has none."""
+        if self._jit or not wrt:
+            outputs, saved = run_and_save(self.program, arrays, wrt)
+            return outputs, None if saved is None else partial(saved.backward, arrays)
         program, primals = self.program, [arrays[i] for i in wrt]
         varied = lambda *xs: program.fn(*substitute(arrays, wrt, xs))
-        with jax.enable_x64(program.x64):
-            outputs, linear = guarded(jax.linearize, varied, *primals)
+        try:
+            with jax.enable_x64(program.x64):
+                outputs, linear = guarded(jax.linearize, varied, *primals)
+        except (TypeError, ValueError, NotImplementedError):
+            # A function without a derivative still evaluates. Any other fault recurs.
+            return program(*arrays), None
 
-        def pullback(used: Indices, cotangents: Sequence[Any]) -> list[Any]:
-            chosen = lambda *tangents: [linear(*tangents)[i] for i in used]
-            backward = lambda *cts: jax.linear_transpose(chosen, *primals)(list(cts))
-            return _Uncompiled(backward, program.x64)(*cotangents)
+        def backward(used: Indices, cotangents: Sequence[Any]) -> dict[int, Any]:
+            def chosen(*tangents: Any) -> tuple[Any, ...]:
+                pushed = linear(*tangents)
+                return tuple(pushed[i] for i in used)
 
-        return guarded(jax.block_until_ready, outputs), pullback
+            transposed = lambda *cts: jax.linear_transpose(chosen, *primals)(cts)
+            gradients = _Uncompiled(transposed, program.x64)(*cotangents)
+            return dict(zip(wrt, gradients, strict=True))
+
+        return guarded(jax.block_until_ready, outputs), backward
 
 
 def _is_wide(leaf: Any) -> bool:

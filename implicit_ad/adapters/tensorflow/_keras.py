@@ -1,0 +1,96 @@
+"""An Equinox module as a Keras layer."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from ..._bridge import Weights
+from ._call import Binder
+from ._outward import invoke
+from ._unstable import allow_any_argument
+
+
+def _call_method(
+    weights: Weights, name: str, arrays: Sequence[Any], args: Any, kwargs: Any
+) -> Any:
+    return getattr(weights.combine(arrays), name)(*args, **kwargs)
+
+
+class KerasLayer(keras.layers.Layer):
+    """An Equinox module whose arrays are Keras weights.
+
+    Floating-point arrays are trainable, and are named by their paths, such as
+    `fn.layers.0.weight`. Integer and boolean arrays, and a layer's array options such
+    as `mass`, are not trainable. The arrays are copied and keep their dtypes.
+
+    Args:
+        module: A callable Equinox module, such as one of this library's layers. It
+            receives the layer's arguments as they are, so the whole batch at once.
+        portable: As for `to_tf`. `jit_compile=True` and `model.export` need it.
+        **options: Those of `keras.layers.Layer`, such as `name` and `trainable`.
+
+    Example:
+        >>> layer = KerasLayer(eqx.nn.Linear(2, 3, key=jax.random.key(0)))
+        >>> [weight.name for weight in layer.weights]
+        ['weight', 'bias']
+    """
+
+    def __init__(
+        self, module: Callable[..., Any], *, portable: bool = False, **options: Any
+    ) -> None:
+        if isinstance(module, keras.layers.Layer | type) or not callable(module):
+            raise TypeError(
+                f"Expected an instance of a callable Equinox module, but got {module!r}."
+            )
+        if keras.backend.backend() != "tensorflow":
+            raise RuntimeError(
+                "KerasLayer needs Keras's TensorFlow backend, but it is running on "
+                f"{keras.backend.backend()}. Set KERAS_BACKEND=tensorflow."
+            )
+        # Keras would otherwise round float64 arguments to float32.
+        super().__init__(**{"autocast": False, **options})
+        allow_any_argument(self)
+        self.supports_jit = portable
+        weights, arrays = Weights.split(module)
+        self._binder = Binder(functools.partial(_call_method, weights), portable)
+        self._arrays = [
+            self._add_array(path, np.array(array), trainable)
+            for path, array, trainable in zip(
+                weights.paths, arrays, weights.trainable, strict=True
+            )
+        ]
+        self.built = True
+
+    def _add_array(self, path: Sequence[str], array: np.ndarray, trainable: bool) -> Any:
+        return self.add_weight(
+            name=re.sub(r"[^\w.]", "_", ".".join(path), flags=re.ASCII),
+            shape=array.shape,
+            dtype=array.dtype.name,
+            initializer=lambda shape, dtype: array,
+            trainable=trainable,
+            autocast=False,
+        )
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the Equinox module, as `to_tf` would, with the current weights."""
+        return invoke(self._binder, ("__call__", self._arrays, args, kwargs), {})
+
+    def solve(self, *args: Any, **kwargs: Any) -> Any:
+        """Call a layer's `solve`, which returns the whole `Solution`."""
+        return invoke(self._binder, ("solve", self._arrays, args, kwargs), {})
+
+    def get_config(self) -> dict[str, Any]:
+        """The options, so that `model.save` works. The module is code, and not saved."""
+        return {"name": self.name, "trainable": self.trainable}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "KerasLayer":
+        """Refuse: only the program that made the module can make it again."""
+        raise ValueError(
+            "A saved model holds a KerasLayer's weights but not its Equinox module. "
+            "Build the model again and call model.load_weights(path)."
+        )
