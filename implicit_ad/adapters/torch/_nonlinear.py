@@ -29,6 +29,7 @@ def _export(solver: Callable[..., iad.Solution]) -> Exported:
 
 
 _ROOT_FIND = _export(iad.root_find)
+_FIXED_POINT = _export(iad.fixed_point)
 
 
 @eager
@@ -56,6 +57,27 @@ def root_find(
         tensor(2., grad_fn=...)
     """
     return _solve(_ROOT_FIND, fn, y0, args, options)
+
+
+@eager
+def fixed_point(
+    fn: Callable[[Any, Any], Any], y0: Any, args: Any = None, **options: Any
+) -> iad.Solution:
+    """Solve `fn(y, args) = y` for a function written in Torch, such as a network's layer.
+
+    Gradients and random operations behave as in `root_find`.
+
+    Args:
+        fn: Maps `y` and `args` to a value like `y`.
+        y0: The initial guess: a tensor, or a pytree of tensors.
+        args: Anything. It is passed to `fn`.
+        **options: The keywords of `implicit_ad.fixed_point`, such as `max_steps` and
+            `accept_unconverged`.
+
+    Returns:
+        A `Solution` that holds tensors.
+    """
+    return _solve(_FIXED_POINT, fn, y0, args, options)
 
 
 def _solve(

@@ -1,19 +1,22 @@
 """A JAX function as a Torch function."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
+import equinox as eqx
 import jax
 import torch
 
 from ..._bridge import Exported
+from ..._core.solution import Solution
 from . import _unstable
 from ._autograd import apply
 from ._kernel import Hooks
 from ._swap import swapped
 from ._tensors import constant, describe, prepare, widen
-from ._trees import register_containers
+from ._trees import register_containers, split
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,9 +36,35 @@ def call(
     bound, tensors = exported.bind(args, kwargs)
     outputs = apply(bound.program, hooks, prepare(swapped(tensors)), bound.specs)
     result = bound.layout.unflatten(outputs)
+    if isinstance(result, torch.Tensor):
+        return result
     if _unstable.transforming():
         register_containers(result)
-    return result
+    return jax.tree.map(_bridge_dense_output, result, is_leaf=_has_dense_output)
+
+
+_EVALUATE = export(lambda dense, t: dense(t))
+
+
+class _DenseOutput(eqx.Module):
+    """What `Solution.evaluate` calls. The interpolant is JAX code that holds tensors."""
+
+    interpolant: Any
+
+    def __call__(self, t: Any) -> Any:
+        if not split(self.interpolant)[0]:  # it has crossed back into JAX
+            return self.interpolant(t)
+        return call(_EVALUATE, (self.interpolant, t), {})
+
+
+def _has_dense_output(node: Any) -> bool:
+    return type(node) is Solution and node._dense is not None
+
+
+def _bridge_dense_output(node: Any) -> Any:
+    if not _has_dense_output(node):
+        return node
+    return dataclasses.replace(node, _dense=_DenseOutput(node._dense))
 
 
 def eager(fn: Callable[P, T]) -> Callable[P, T]:

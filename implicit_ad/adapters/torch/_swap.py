@@ -6,7 +6,9 @@ from typing import Any
 from torch import Generator, Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from ._unstable import in_function_mode
+from ._framework import nodes
+from ._trees import split
+from ._unstable import in_function_mode, without_torch_function
 
 
 class Swap(TorchFunctionMode):
@@ -77,3 +79,22 @@ def swapped(tensors: Sequence[Tensor]) -> list[Tensor]:
     if tensors and in_function_mode():
         return handle_torch_function(swapped, (), list(tensors))
     return list(tensors)
+
+
+def trains_only(fn: Callable[..., Any], parameters: list[Tensor]) -> Callable[..., Any]:
+    """`fn`, holding constant each outside tensor that is not made of `parameters`."""
+    chosen = {id(parameter): parameter for parameter in parameters}
+
+    def replace(tensor: Tensor) -> Tensor:
+        with without_torch_function():  # an enclosing `Swap` would answer for a copy
+            if not tensor.requires_grad or id(tensor) in chosen:
+                return tensor
+            behind = [getattr(node, "variable", node) for node in nodes([tensor])]
+            sources = {id(p if p.is_leaf else p.grad_fn) for p in parameters}
+            return tensor if sources.intersection(map(id, behind)) else tensor.detach()
+
+    def restricted(*inputs: Any) -> Any:
+        with Swap(replace, split(inputs)[0]):
+            return fn(*inputs)
+
+    return restricted

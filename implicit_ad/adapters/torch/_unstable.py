@@ -28,6 +28,7 @@ is_legacy_batched: Callable[[Tensor], bool] = _functorch.is_legacy_batchedtensor
 keeps_graph: Callable[[], bool] = _autograd._get_current_graph_task_keep_graph
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 in_function_mode: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
+without_torch_function = torch._C.DisableTorchFunction
 
 
 def nonstrict_trace(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,95 @@
+"""From torchdiffeq's `method`, tolerances and `options` to our keywords."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+import implicit_ad as iad
+
+from ._fixed_grid import FORMULAS, FixedStepper
+
+_ADAPTIVE = ("dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun")
+_STEPPERS: dict[str, type[iad.AbstractStepper]] = {
+    **dict.fromkeys(_ADAPTIVE, iad.Tsit5),
+    "scipy_solver": iad.Rodas5P,
+    "tsit5": iad.Tsit5,
+    "rodas5p": iad.Rodas5P,
+    "radau5": iad.Radau5,
+    "kvaerno5": iad.Kvaerno5,
+    "implicit_euler": iad.ImplicitEuler,
+    "implicit_midpoint": iad.ImplicitMidpoint,
+}
+_SCIPY = {
+    **dict.fromkeys(("RK23", "RK45", "DOP853"), iad.Tsit5),
+    **dict.fromkeys(("BDF", "LSODA"), iad.Rodas5P),
+    "Radau": iad.Radau5,
+}
+_STEP_SIZES = {"first_step": "dt0", "max_step": "dtmax", "step_size": "dt"}
+_JUMPS = ("jump_t", "step_t")
+
+
+def method_name(method: Any) -> str:
+    """`method`, checked, in lower case."""
+    name = "tsit5" if method is None else str(method).lower()
+    if name not in _STEPPERS and name not in FORMULAS:
+        known = ", ".join([*_STEPPERS, *FORMULAS])
+        raise ValueError(f"The method {method!r} is not supported. Choose from: {known}.")
+    return name
+
+
+def given(options: dict[str, Any] | None) -> dict[str, Any]:
+    """`options`, without those that are switched off."""
+    pairs = (options or {}).items()
+    return {
+        key: value for key, value in pairs if value is not None and value is not False
+    }
+
+
+def refuse_others(options: Collection[str], allowed: Collection[str], user: str) -> None:
+    """Raise, by name, on the options that `user` cannot honour."""
+    if others := [name for name in options if name not in allowed]:
+        accepted = f" It takes: {', '.join(allowed)}." if allowed else ""
+        raise ValueError(
+            f"{user} does not support the option {', '.join(map(repr, others))}.{accepted}"
+        )
+
+
+def keywords(
+    method: str, rtol: Any, atol: Any, options: dict[str, Any]
+) -> dict[str, Any]:
+    """The keywords of `iad.odeint` that say the same."""
+    if method in FORMULAS:
+        refuse_others(options, ["step_size"], f"With an event, the method {method!r}")
+        if "step_size" not in options:
+            raise ValueError(f"With an event, the method {method!r} needs a `step_size`.")
+        return {"solver": FixedStepper(dt=options["step_size"], method=method)}
+    allowed = [*_STEP_SIZES, *_JUMPS, "max_num_steps"]
+    stepper = _STEPPERS[method]
+    if method in _ADAPTIVE:  # which torchdiffeq would run adaptively all the same
+        allowed.remove("step_size")
+    if method == "scipy_solver" and options.get("solver") in _SCIPY:
+        allowed.append("solver")
+        stepper = _SCIPY[options["solver"]]
+    refuse_others(options, allowed, f"The method {method!r}")
+    sizes = {ours: options[name] for name, ours in _STEP_SIZES.items() if name in options}
+    atol = tuple(atol) if isinstance(atol, list) else atol
+    found: dict[str, Any] = {"solver": stepper(_tightest(rtol), atol, **sizes)}
+    if jumps := [_times(options[name]) for name in _JUMPS if name in options]:
+        found["jumps"] = torch.cat(jumps)
+    if "max_num_steps" in options:
+        found["max_steps"] = min(int(options["max_num_steps"]), 2**30 - 1)
+    return found
+
+
+def _tightest(rtol: Any) -> Any:
+    """One `rtol`, which meets each of those given for the parts of a state."""
+    if isinstance(rtol, tuple | list):
+        return min(float(_tightest(part)) for part in rtol)
+    return float(rtol.min()) if isinstance(rtol, torch.Tensor) else rtol
+
+
+def _times(times: Any) -> torch.Tensor:
+    if not isinstance(times, torch.Tensor):
+        times = torch.tensor(times, dtype=torch.float64)
+    return times.reshape(-1)

@@ -1,0 +1,380 @@
+"""Differential equations written in Torch, called as in torchdiffeq."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+import implicit_ad as iad
+
+from ._callback import Callback, solve
+from ._closure import Closure
+from ._fixed_grid import FORMULAS, integrate, uniform_grid
+from ._methods import given, keywords, method_name, refuse_others
+from ._outward import eager, export
+from ._swap import swapped, trains_only
+from ._tensors import as_state, common_device, widen
+from ._trees import split
+from ._unstable import any_autocast
+
+Field = Callable[[Tensor, Any], Any]
+
+# An event may be any time away, but a solve needs a finite end.
+_HORIZON = 1e20
+
+
+@eager
+def odeint(
+    func: Field,
+    y0: Any,
+    t: Tensor,
+    *,
+    rtol: Any = 1e-7,
+    atol: Any = 1e-9,
+    method: str | None = None,
+    options: dict[str, Any] | None = None,
+    event_fn: Field | None = None,
+    **ours: Any,
+) -> Any:
+    """Solve `y' = func(t, y)` with `y(t[0]) = y0`, for a function written in Torch.
+
+    The call is torchdiffeq's. Gradients, of any order, reach `y0`, `t`, the parameters
+    of any `nn.Module` that `func` calls, and the tensors that it closes over.
+
+    Args:
+        func: Returns the rate of change, shaped like `y0`.
+        y0: A tensor, or a tuple or other pytree of tensors.
+        t: The output times, sorted in either direction.
+        rtol: The relative tolerance of an adaptive method.
+        atol: Its absolute tolerance: one number, or one for each part of `y0`.
+        method: `"tsit5"` (the default, which torchdiffeq's adaptive names also select),
+            `"rodas5p"`, `"radau5"`, `"kvaerno5"`, `"implicit_euler"` or
+            `"implicit_midpoint"`. Or, on a fixed grid and with torchdiffeq's numbers,
+            `"euler"`, `"midpoint"`, `"heun2"`, `"heun3"` or `"rk4"`.
+        options: `first_step`, `max_step`, `max_num_steps`, `jump_t`, `step_t` and
+            `step_size`. On a fixed grid, `step_size`, `grid_constructor` and `interp`.
+            Any other is refused.
+        event_fn: If given, the call is `odeint_event` from `t[0]`, towards `t[1]`.
+        **ours: Keywords of `implicit_ad.odeint`, such as `mass`, `adjoint` or `events`.
+            An event's functions are written in Torch, and take `(t, y, args)`.
+
+    Returns:
+        The states, like `y0` with a leading axis over `t`.
+
+    Example:
+        >>> odeint(lambda t, y: -y, torch.tensor(1.0), torch.tensor([0.0, 1.0]))
+        tensor([1.0000, 0.3679])
+    """
+    name, options = method_name(method), given(options)
+    field, y0, t = _prepare(func, y0, t)
+    if name in FORMULAS and event_fn is None:
+        refuse_others(ours, (), f"The fixed-grid method {name!r}")
+        return _on_grid(func, field, y0, t, name, options, recompute=False)
+    settings = keywords(name, rtol, atol, options)
+    if "solver" in ours and method is None:
+        refuse_others(
+            options.keys() & {"first_step", "max_step", "step_size"}, (), "`solver`"
+        )
+        del settings["solver"]
+    if twice := settings.keys() & ours.keys():
+        raise ValueError(
+            f"`{twice.pop()}` is given twice: as a keyword, and by `method` or `options`."
+        )
+    refuse_others(ours.keys() & {"dense"}, (), "`odeint`, which returns only the states,")
+    return _in_jax(field, y0, t, event_fn, **settings, **ours)
+
+
+@eager
+def odeint_adjoint(
+    func: Field,
+    y0: Any,
+    t: Tensor,
+    *,
+    rtol: Any = 1e-7,
+    atol: Any = 1e-9,
+    method: str | None = None,
+    options: dict[str, Any] | None = None,
+    event_fn: Field | None = None,
+    adjoint_rtol: Any = None,
+    adjoint_atol: Any = None,
+    adjoint_method: str | None = None,
+    adjoint_options: dict[str, Any] | None = None,
+    adjoint_params: Iterable[Tensor] | None = None,
+    **ours: Any,
+) -> Any:
+    """`odeint` with `BacksolveAdjoint`, whose memory does not grow with the steps.
+
+    The gradient is approximate, and only first-order reverse mode works. A backward
+    solve that loses the trajectory raises. A fixed-grid method, or a solve with events,
+    is differentiated exactly instead, from one stored state for each step.
+
+    Args:
+        func: As for `odeint`, as are the other arguments not listed here.
+        adjoint_rtol: For the backward solve. By default `rtol`.
+        adjoint_atol: For the backward solve. By default the smallest `atol`.
+        adjoint_method: For the backward solve. By default `method`.
+        adjoint_options: `norm="seminorm"`, `first_step`, `max_step`, `max_num_steps`
+            or `step_size`.
+        adjoint_params: The tensors in `func` that get gradients. By default all do.
+    """
+    if adjoint_params is not None:
+        func = trains_only(func, list(adjoint_params))
+    name, backward = method_name(method), given(adjoint_options)
+    forward = {"rtol": rtol, "atol": atol, "method": method, "options": options}
+    if name in FORMULAS or event_fn is not None or ours.get("events"):
+        # Tolerances and norms for a backward solve are met by an exact gradient.
+        changed = [k for k, v in backward.items() if given(options).get(k) != v]
+        changed = [key for key in changed if key != "norm"]
+        if adjoint_method is not None and method_name(adjoint_method) != name:
+            changed.append("adjoint_method")
+        refuse_others(changed, (), "A gradient that needs no backward solve")
+        if name not in FORMULAS or event_fn is not None:
+            return odeint(func, y0, t, event_fn=event_fn, **forward, **ours)
+        refuse_others(ours, (), f"The fixed-grid method {name!r}")
+        field, y0, t = _prepare(func, y0, t)
+        return _on_grid(func, field, y0, t, name, given(options), recompute=True)
+    refuse_others(ours.keys() & {"adjoint"}, (), "`odeint_adjoint`, unlike `odeint`,")
+    seminorm = backward.get("norm") == "seminorm" and bool(backward.pop("norm"))
+    settings: dict[str, Any] = {}
+    if backward or any(
+        x is not None for x in (adjoint_rtol, adjoint_atol, adjoint_method)
+    ):
+        back_name = method_name(adjoint_method or method)
+        if back_name in FORMULAS:
+            refuse_others(["adjoint_method"], (), "With a fixed grid, an adaptive solve")
+        settings = keywords(
+            back_name,
+            rtol if adjoint_rtol is None else adjoint_rtol,
+            _smallest(atol if adjoint_atol is None else adjoint_atol),
+            backward,
+        )
+        refuse_others(backward.keys() & {"jump_t", "step_t"}, (), "`adjoint_options`")
+    adjoint = iad.BacksolveAdjoint(seminorm=seminorm, **settings)
+    return odeint(func, y0, t, adjoint=adjoint, **forward, **ours)
+
+
+@eager
+def odeint_event(
+    func: Field,
+    y0: Any,
+    t0: Any,
+    *,
+    event_fn: Field,
+    reverse_time: bool = False,
+    odeint_interface: Callable[..., Any] = odeint,
+    **kwargs: Any,
+) -> tuple[Tensor, Any]:
+    """Solve from `t0` until an entry of `event_fn(t, y)` crosses zero.
+
+    The time and the state of the event both carry derivatives. An entry that is zero at
+    the start does not count. If nothing crosses zero, the call raises.
+
+    Args:
+        func: As for `odeint`.
+        y0: As for `odeint`.
+        t0: The starting time.
+        event_fn: Returns a real tensor. The first of its entries to cross zero ends the solve.
+        reverse_time: Whether to go backwards from `t0`.
+        odeint_interface: `odeint` or `odeint_adjoint`, to which `kwargs` go.
+
+    Returns:
+        The time of the event, and the states at the start and at the event, stacked.
+    """
+    start = _as_times(t0, as_state(y0, [])).reshape(1)
+    onward = (1 + start.detach().abs()) * (-1 if reverse_time else 1)
+    t = torch.cat([start, start.detach() + onward])
+    return odeint_interface(func, y0, t, event_fn=event_fn, **kwargs)
+
+
+def _smallest(atol: Any) -> float:
+    return min(
+        float(torch.as_tensor(x, dtype=torch.float64).min())
+        for x in jax.tree.leaves(atol)
+    )
+
+
+def _real_dtype(y: Any) -> torch.dtype:
+    return functools.reduce(torch.promote_types, [x.dtype for x in split(y)[0]]).to_real()
+
+
+def _as_times(t: Any, y0: Any) -> Tensor:
+    if not (isinstance(t, Tensor) and t.is_floating_point()):
+        t = torch.as_tensor(t, dtype=_real_dtype(y0))
+    return t.to(common_device(split(y0)[0]))
+
+
+def _prepare(func: Any, y0: Any, t: Any) -> tuple[Field, Any, Tensor]:
+    """A field whose result is exactly like `y0`, and checked tensors."""
+    if not callable(func):
+        raise TypeError(f"`func` must be a function, but is a {type(func).__name__}.")
+    hooks = [f"callback_{name}" for name in ("step", "accept_step", "reject_step")]
+    hooks += [f"{name}_adjoint" for name in hooks]
+    refuse_others([name for name in hooks if hasattr(func, name)], (), "`func`")
+    y0 = as_state(y0, [t] if isinstance(t, Tensor) else [])
+    if any_autocast():
+        y0 = jax.tree.map(widen, y0)
+    t = _as_times(t, y0)
+    if t.ndim != 1 or len(t) == 0:
+        raise ValueError(
+            f"`t` must be one-dimensional times, but has shape {tuple(t.shape)}."
+        )
+    real = _real_dtype(y0)
+    return lambda t, y: _like(func(t.to(real), y), y, "`func`"), y0, t
+
+
+def _like(result: Any, y: Any, source: str) -> Any:
+    """`result` with the structure and the dtypes of `y`."""
+    states, treedef = jax.tree.flatten(y)
+    found = jax.tree.leaves(result)
+    fits = len(found) == len(states) and all(
+        isinstance(a, Tensor)
+        and a.numel() == b.numel()
+        and a.squeeze().shape == b.squeeze().shape
+        for a, b in zip(found, states, strict=True)
+    )
+    if not fits:
+        show = lambda xs: [
+            tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in xs
+        ]
+        raise ValueError(
+            f"{source} must return tensors shaped like `y0`, {show(states)}, but returned "
+            f"{show(found)}."
+        )
+    if any(
+        a.is_complex() and not b.is_complex() for a, b in zip(found, states, strict=True)
+    ):
+        raise TypeError(f"{source} returned a complex tensor, so `y0` must be complex.")
+    pairs = zip(found, states, strict=True)
+    return treedef.unflatten([a.reshape(b.shape).to(b.dtype) for a, b in pairs])
+
+
+def _on_grid(
+    func: Field,
+    field: Field,
+    y0: Any,
+    t: Tensor,
+    method: str,
+    options: dict[str, Any],
+    recompute: bool,
+) -> Any:
+    allowed = ["step_size", "grid_constructor", "interp"]
+    refuse_others(options, allowed, f"The method {method!r}")
+    if "step_size" in options and "grid_constructor" in options:
+        raise ValueError("Give `step_size` or `grid_constructor`, but not both.")
+    if (interp := options.get("interp", "linear")) not in ("linear", "cubic"):
+        raise ValueError(f'`interp` must be "linear" or "cubic", but is {interp!r}.')
+    if not ((t.diff() >= 0).all() or (t.diff() <= 0).all()):
+        raise ValueError("`t` must be sorted, increasing or decreasing, with no NaN.")
+    grid = t
+    if "step_size" in options:
+        grid = uniform_grid(t, options["step_size"])
+    elif "grid_constructor" in options:
+        grid = options["grid_constructor"](func, y0, t)
+    parts, layout = split(y0)
+
+    def ravel(y: Any) -> Tensor:
+        return torch.cat([x.reshape(-1) for x in split(y)[0]])
+
+    def unravel(flat: Tensor) -> Any:
+        pieces = zip(flat.split([x.numel() for x in parts], -1), parts, strict=True)
+        return layout.unflatten(
+            (p if x.is_complex() else p.real)
+            .reshape(flat.shape[:-1] + x.shape)
+            .to(x.dtype)
+            for p, x in pieces
+        )
+
+    def rate(t: Tensor, y: Tensor) -> Tensor:
+        return ravel(field(t, unravel(y)))
+
+    def step(t: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        slope = rate(t, y)
+        return (y + FORMULAS[method](rate, t, y, h, slope)).to(y.dtype), slope
+
+    if recompute and torch.is_grad_enabled():
+        step = functools.partial(checkpoint, step, use_reentrant=False)
+    return unravel(
+        integrate(step, ravel(y0), t, grid, rate if interp == "cubic" else None)
+    )
+
+
+def _in_jax(
+    field: Field,
+    y0: Any,
+    t: Tensor,
+    event_fn: Field | None,
+    events: Any = (),
+    args: Any = None,
+    **options: Any,
+) -> Any:
+    if event_fn is not None and len(t) != 2:
+        raise ValueError(f"With `event_fn`, `t` must hold two times, but holds {len(t)}.")
+    start = torch.as_tensor(options.get("t0", t[0])).to(t.device, _real_dtype(y0))
+    closures = [Closure(field, (start, y0))]
+    tensors, layout = split(args)
+
+    def number(fn: Any, like_y: bool = False) -> int:
+        def bound(t: Tensor, y: Any) -> Any:
+            result = fn(t, y, layout.unflatten(swapped(tensors)))
+            return _like(result, y, "An event's `reset`") if like_y else result
+
+        closures.append(Closure(bound, (start, y0)))
+        return len(closures) - 1
+
+    numbered = [
+        dataclasses.replace(
+            event,
+            condition=number(event.condition),
+            reset=event.reset and number(event.reset, like_y=True),
+        )
+        for event in ([events] if isinstance(events, iad.Event) else events)
+    ]
+    if event_fn is None:
+        return solve(_STATES, closures, y0, t, numbered, **options)
+    number(lambda t, y, _: event_fn(t, y).reshape(-1))
+    found, event_t, states = solve(_UNTIL_EVENT, closures, y0, t, numbered, **options)
+    if options.get("throw", True) and not found:
+        raise RuntimeError("`event_fn` never crossed zero, so there was no event.")
+    return event_t, states
+
+
+def _solution(
+    callbacks: list[Callback], y0: Any, t: Any, events: list[Any], **options: Any
+) -> iad.Solution:
+    """The solve, where an event may name a function by its place in `callbacks`."""
+
+    def function(fn: Any) -> Any:
+        return (lambda t, y, fns: fns[fn](t, y)) if isinstance(fn, int) else fn
+
+    events = [
+        dataclasses.replace(e, condition=function(e.condition), reset=function(e.reset))
+        for e in events
+    ]
+    return iad.odeint(function(0), y0, t, callbacks, events=events, **options)
+
+
+def _until_event(
+    callbacks: list[Callback], y0: Any, t: Any, events: list[Any], **options: Any
+) -> tuple[Any, Any, Any]:
+    crossings = [
+        iad.Event(lambda t, y, fns, i=i: fns[-1](t, y)[i])
+        for i in range(callbacks[-1].result.size)
+    ]
+    end = jnp.where(t[1] < t[0], -_HORIZON, _HORIZON).astype(t.dtype)
+    solution = _solution(
+        callbacks, y0, jnp.stack([t[0], end]), events + crossings, **options
+    )
+    event = solution.event
+    assert event is not None
+    states = jax.tree.map(lambda ys, y: jnp.stack([ys[0], y]), solution.value, event.y)
+    return event.index >= 0, event.t.astype(t.dtype), states
+
+
+_STATES = export(lambda *args, **options: _solution(*args, **options).value)
+_UNTIL_EVENT = export(_until_event)
