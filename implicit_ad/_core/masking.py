@@ -10,14 +10,15 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .custom_jvp import fixed_custom_jvp
-from .trees import is_inexact, without_zeros
+from .trees import floats, is_inexact, without_zeros
 from .unstable import Primitive, ShapedArray, ad, batching, mlir
 from .vectors import Flag
 
 
 def undefined_derivative(failed: Flag, inputs: PyTree, outputs: PyTree) -> PyTree:
     """`outputs`, whose every derivative in `inputs` is NaN if `failed`."""
-    zero = _unknown_function(*filter(is_inexact, jax.tree.leaves(inputs)))
+    # One at a time first, so that an input which a batch shares is never broadcast.
+    zero = _unknown_function(*map(_unknown_function, floats(inputs)))
     add = lambda x: x + taint(failed, [zero], x) if is_inexact(x) else x
     return jax.tree.map(add, outputs)
 

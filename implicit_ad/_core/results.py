@@ -4,13 +4,10 @@ import enum
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 import wadler_lindig
 from jaxtyping import Array, Int
-
-from .trees import is_tracer
 
 
 class Code(enum.IntEnum):
@@ -119,7 +116,9 @@ MESSAGES = {
     Code.ode_max_steps: (
         "The solve did not reach the last time within `max_steps` steps. Raise "
         "`max_steps` or loosen the tolerances. If the problem is stiff, use `Rodas5P`; "
-        "check too that the solution does not blow up."
+        "check too that the solution does not blow up. If only a derivative fails, the "
+        "field may have many kinks (as with ReLU): use a smooth one, or "
+        "`DiscreteAdjoint(error_control=False)`."
     ),
     Code.step_underflow: (
         "The step size fell below the precision of the time: the solution blows up, or "
@@ -137,8 +136,9 @@ MESSAGES = {
         "failed. Check for square roots, powers or norms at zero, or try a shorter span."
     ),
     Code.bad_mass: (
-        "The mass matrix is singular or not finite, and this stepper needs a regular "
-        "one. For a DAE, use `Rodas5P` or `Radau5`."
+        "The mass matrix is singular or not finite, and an explicit stepper or a "
+        "continuous adjoint needs a regular one. For a DAE, use `Rodas5P` or `Radau5`, "
+        "with `DiscreteAdjoint`."
     ),
     Code.high_index: (
         "The DAE is not of index 1: its constraints do not determine its algebraic "
@@ -166,8 +166,9 @@ MESSAGES = {
         "are stiff or dissipative. Use `DiscreteAdjoint` or `InterpolatingAdjoint`."
     ),
     Code.backward_solve_failed: (
-        "The adjoint's backward solve failed. Raise its `max_steps`, try another "
-        "`solver` for it, or use `DiscreteAdjoint`."
+        "The adjoint's backward solve failed; a backsolve may have lost the forward "
+        "trajectory. Raise its `max_steps`, try another `solver` for it, or use "
+        "`DiscreteAdjoint`."
     ),
 }
 
@@ -196,9 +197,10 @@ class Result(eqx.Module):
         return np.asarray(texts[np.asarray(code)], dtype=object).tolist()
 
     def __repr__(self) -> str:
-        if is_tracer(self.code) or isinstance(self.code, jax.ShapeDtypeStruct | None):
+        try:
+            return f"Result({self.name}: {self.message})"
+        except (IndexError, NotImplementedError, TypeError):  # It has no value yet.
             return f"Result({self.code})"
-        return f"Result({self.name}: {self.message})"
 
     def __pdoc__(self, **_: Any) -> wadler_lindig.AbstractDoc:
         return wadler_lindig.TextDoc(repr(self))

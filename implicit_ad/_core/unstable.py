@@ -4,7 +4,8 @@ from typing import Any
 
 from equinox.internal import unvmap_any, unvmap_max
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 from jaxlib.xla_client import make_cpu_client
 
@@ -21,7 +22,9 @@ __all__ = [
     "eval_jaxpr",
     "make_cpu_client",
     "lowering_target",
+    "jaxprs_in_params",
     "mlir",
+    "set_xla_metadata",
     "unvmap_any",
     "unvmap_max",
     "with_inputs",

@@ -7,6 +7,8 @@ Vector = Inexact[Array, " n"]
 Scalar = Float[Array, ""]
 Flag = Bool[Array, ""]
 
+_MAX_FUSED_PRODUCT = 2048
+
 
 def dot(a: Vector, b: Vector) -> Inexact[Array, ""]:
     return jnp.sum(jnp.conj(a) * b)
@@ -38,3 +40,13 @@ def all_finite(x: Array) -> Flag:
 def nonzero_or_one(x: Array) -> Array:
     """A safe denominator."""
     return jnp.where(x == 0, 1, x)
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b` for a matrix `b`, at full precision on every device.
+
+    A small product is written out, so that it fuses with its neighbours.
+    """
+    if a.size * b.shape[-1] > _MAX_FUSED_PRODUCT:
+        return jnp.matmul(a, b, precision="highest")
+    return jnp.sum(a[..., None] * b[(None,) * (a.ndim - 1)], axis=-2)

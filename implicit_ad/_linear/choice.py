@@ -9,6 +9,7 @@ from .._core.context import portable
 from .backend import Backend, System
 from .dense import DenseLU
 from .hybrid import Hybrid
+from .inverse import MAX_INVERSE, Inverse
 from .krylov import Iterative, Krylov
 from .lineax_solver import Lineax, is_matrix_free
 from .placement import near_host, on_many_devices
@@ -89,6 +90,8 @@ def _matrix_free(system: System) -> Backend:
 
 
 def _dense(system: System) -> Backend:
+    if system.stepper and system.y.size <= MAX_INVERSE:
+        return Inverse("tiny" if system.y.size <= _MAX_TINY else "dense", stepper=True)
     if system.y.size <= _MAX_TINY or portable.value:
         return Elimination(stepper=system.stepper)
     return DenseLU(stepper=system.stepper)

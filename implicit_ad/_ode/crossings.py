@@ -60,7 +60,7 @@ def look(
     g = lambda t: _conditions(events, t, segment(t, dtype)) - watch.offset
     span, eps = segment.t1 - segment.t0, jnp.finfo(dtype).eps
     fractions = jnp.arange(_SAMPLES + 1, dtype=span.dtype) / _SAMPLES
-    times = (segment.t0 + fractions * span).at[-1].set(segment.t1)
+    times = jnp.where(fractions < 1, segment.t0 + fractions * span, segment.t1)
     samples = jax.vmap(g)(times[1:])
     size = jnp.abs(samples).max(axis=0)
 

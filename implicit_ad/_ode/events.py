@@ -86,7 +86,8 @@ class EventLog(eqx.Module):
             here = (index == i) & (jnp.arange(len(old_ts)) == self.counts[i])
             ts.append(jnp.where(here, t, old_ts))
             ys.append(jnp.where(here[:, None], y[None], old_ys))
-        return EventLog(self.counts.at[index].add(1), tuple(ts), tuple(ys))
+        counts = jnp.where(jnp.arange(len(ts)) == index, self.counts + 1, self.counts)
+        return EventLog(counts, tuple(ts), tuple(ys))
 
 
 def fire(

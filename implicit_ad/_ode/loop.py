@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from .._core.kernel import one_kernel
 from .._core.results import Code, first_failure
 from .._core.trees import floats, put, rows_like, select, stop_gradient, take
 from .._core.unstable import unvmap_any
@@ -100,6 +101,10 @@ def integrate(
 ) -> Trajectory:
     """Solve `problem`, without derivatives. With `skip`, stop at the start."""
     problem = stop_gradient(problem)
+    return one_kernel(lambda: _integrate(problem, recording, skip))
+
+
+def _integrate(problem: Problem, recording: Recording | None, skip: Any) -> Trajectory:
     probed = recording.probed if recording else ()
     loop = _Loop(problem, probe_direction(floats(problem), probed) if probed else None)
     front = loop.start(skip)

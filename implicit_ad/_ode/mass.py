@@ -9,7 +9,7 @@ from jaxtyping import Array, PyTree
 from .._core.context import portable
 from .._core.layout import Layout
 from .._core.trees import is_tracer, stop_gradient
-from .._core.vectors import Flag, Vector, nonzero_or_one
+from .._core.vectors import Flag, Vector, matmul, nonzero_or_one
 from .._linear.tiny import gauss_jordan
 
 # Singular values below this many rounding errors, after scaling, count as zero.
@@ -19,7 +19,7 @@ _RANK_TOLERANCE = 10
 def apply(matrix: Array | None, v: Vector) -> Vector:
     if matrix is None:
         return v
-    return matrix * v if matrix.ndim == 1 else jnp.matmul(matrix, v, precision="highest")
+    return matrix * v if matrix.ndim == 1 else matmul(v, matrix.T)
 
 
 def flat_mass(mass: PyTree, layout: Layout) -> Array | None:

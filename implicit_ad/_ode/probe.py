@@ -17,7 +17,7 @@ from .._core.vectors import Flag, Scalar, Vector, all_finite, max_norm, rms
 
 # The tangent has no scale of its own, so its error is judged against its own size. If
 # that is only rounding noise, no step satisfies it. So once it has rejected this many
-# steps in a row, for an error that is a negligible share of `atol`, that share is allowed.
+# steps in a row, for an error that is a negligible share of `atol`, it may have that.
 _STRIKES_FOR_NOISE = 3
 _NEGLIGIBLE = 1e-4
 # After this many, a tangent that is still not finite is given up. So is the derivative.

@@ -1,4 +1,4 @@
-"""Checkpoints: keeping some states of a loop of unknown length, and recomputing the rest."""
+"""Checkpoints: keeping some states of a loop of unknown length, to recompute the rest."""
 
 from collections.abc import Callable
 

@@ -94,7 +94,7 @@ class BacksolveAdjoint(_Continuous):
         solver: The backward stepper. `None` is the forward one.
         seminorm: Whether to leave the parameters' gradient out of the error control
             (Kidger, Chen & Lyons, 2021). That takes fewer steps, and is less safe.
-        max_steps: For the backward solve between two of `ts`. `None` is the forward one's.
+        max_steps: For the backward solve between two of `ts`. `None` is as forwards.
     """
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from ..._core.custom_jvp import fixed_custom_jvp
 from ..._core.derivatives import Derivatives, Slot, attach
+from ..._core.kernel import one_kernel
 from ..._core.results import Code
 from ..._core.trees import floats, is_inexact, partial_jvp, with_floats, without_zeros
 from ..loop import History, Recording, Tally, Trajectory, integrate
@@ -112,7 +113,7 @@ class Retraced(Derivatives):
     def forward(self, point: list[Array], directions: list[Slot]) -> tuple:
         rows = self.problem.max_steps + 1 if self.problem.dense else None
         replay = self._replay(point, directions, ())
-        return replay.forward(self.problem.y0, rows), self.tally.code
+        return one_kernel(lambda: replay.forward(self.problem.y0, rows)), self.tally.code
 
     def reverse(
         self,
@@ -121,7 +122,10 @@ class Retraced(Derivatives):
         cotangent: Slot,
         wanted: tuple[int, ...],
     ) -> tuple:
-        replay, tape = self._replay(point, directions, wanted), self.history.tape
-        if directions:
-            tape = replay.record(self.problem.max_steps, self.adjoint.checkpoints)
-        return replay.reverse(tape, cotangent, wanted), self.tally.code
+        def gradient() -> list[Array]:
+            replay, tape = self._replay(point, directions, wanted), self.history.tape
+            if directions:
+                tape = replay.record(self.problem.max_steps, self.adjoint.checkpoints)
+            return replay.reverse(tape, cotangent, wanted)
+
+        return one_kernel(gradient), self.tally.code

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from ..._core.vectors import Scalar, Vector
+from ..._core.vectors import Scalar, Vector, matmul
 from ..equation import Equation, IterationMatrix
 
 # Away from the nodes and the middle, where the defects of the interpolants vanish.
@@ -130,7 +130,7 @@ def combine(weights: Array | np.ndarray, stages: Array | Sequence[Vector]) -> Ar
     if isinstance(stages, Sequence):
         terms = [w * k for w, k in zip(weights.astype(stages[0].dtype), stages)]  # noqa: B905
         return sum(terms[1:], terms[0])
-    return jnp.matmul(weights.astype(stages.dtype), stages, precision="highest")
+    return matmul(jnp.asarray(weights, stages.dtype), stages)
 
 
 def defect_error(

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..._core.trees import stop_gradient
+from ..._core.trees import put, stop_gradient
 from ..._core.vectors import Scalar, Vector
 from ..equation import Equation, IterationMatrix
 from .base import AbstractStepper, DenseWeights, Polynomial, Step, combine, defect_error
@@ -161,7 +161,7 @@ class Kvaerno5(AbstractStepper):
             )
             # This is dt * f, without the error of z that a stiff f would magnify.
             change = (equation.mass_product(z) - known) / KVAERNO5_GAMMA
-            carry = changes.at[i + 1].set(change), increments.at[i].set(z)
+            carry = put(changes, i + 1, change), put(increments, i, z)
             return carry, eqx.tree_at(lambda s: (s.z, s.jacobian), last, (None, None))
 
         zeros = jnp.zeros_like(y, shape=(len(KVAERNO5) - 1, y.size))

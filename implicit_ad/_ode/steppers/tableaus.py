@@ -139,6 +139,6 @@ KVAERNO5 = np.diag([0.0] + 6 * [KVAERNO5_GAMMA]) + _lower(
 
 # fmt: on
 
-# Radau IIA is collocation at these nodes: Hairer & Wanner, Solving ODEs II, IV.5 and IV.8.
+# Radau IIA is collocation at these nodes: Hairer & Wanner, Solving ODEs II, IV.8.
 RADAU5_NODES = np.array([(4 - 6**0.5) / 10, (4 + 6**0.5) / 10, 1])
 RADAU5_ERROR = np.array([-13 - 7 * 6**0.5, -13 + 7 * 6**0.5, -1]) / 3

@@ -1,0 +1,118 @@
+"""Compiling a loop over small arrays as one CPU kernel.
+
+XLA's CPU backend compiles each fusion separately and dispatches it at run time, which
+for a few unknowns costs several times the arithmetic. jaxlib 0.10.2 can compile a whole
+call as one function, but does so only for the tiniest loops, and fails if asked to for an
+operation that needs its runtime. So we ask just for programs made of operations known to
+work. Later releases do this unasked.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jaxlib.version
+import numpy as np
+from jaxtyping import PyTree
+
+from .tracing import trace
+from .trees import replace
+from .unstable import (
+    Jaxpr,
+    Primitive,
+    batching,
+    eval_jaxpr,
+    jaxprs_in_params,
+    lowering_target,
+    mlir,
+    set_xla_metadata,
+)
+
+_ELEMENTWISE = """
+    abs add add_any and atan2 clamp clz complex conj convert_element_type cos div eq exp
+    expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max min mul ne
+    neg not or pow real rem rsqrt select_n shift_left shift_right_logical sign sin sqrt
+    square sub tanh xor
+"""
+_MOVES = """
+    broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather iota pad
+    reshape rev slice split squeeze stack stop_gradient transpose unstack
+"""
+_CALLS = """
+    closed_call cond custom_jvp_call custom_linear_solve implicit_ad_sealed jit scan
+    unvmap_any unvmap_max while
+"""
+_REDUCTIONS = frozenset(
+    ["argmax", "cumprod", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"]
+)
+KNOWN = frozenset((_ELEMENTWISE + _MOVES + _CALLS).split()) | _REDUCTIONS
+# From 4,096 entries, a reduction is handed to a library.
+_MAX_REDUCTION = 4095
+
+
+def one_kernel(fn: Callable[[], PyTree]) -> PyTree:
+    """`fn()`, as one kernel where that is safe. It must never be differentiated."""
+    if jaxlib.version.__version__ != "0.10.2":
+        return fn()
+    traced = trace(lambda _: fn(), None)
+    outputs = _kernel_p.bind(*traced.consts, jaxpr=traced.program.jaxpr)
+    return jax.tree.unflatten(jax.tree.structure(traced.program.shape), outputs)
+
+
+def fits_one_kernel(jaxpr: Jaxpr) -> bool:
+    for eqn in jaxpr.eqns:
+        name = eqn.primitive.name
+        if name not in KNOWN or eqn.params.get("vmaps"):
+            return False
+        if name in _REDUCTIONS and eqn.invars[0].aval.size > _MAX_REDUCTION:  # type: ignore[attr-defined]
+            return False
+        if not all(map(fits_one_kernel, jaxprs_in_params(eqn.params))):
+            return False
+    keys = any(jnp.issubdtype(v.aval.dtype, jax.dtypes.extended) for v in jaxpr.invars)  # type: ignore[attr-defined]
+    return not (keys or jaxpr.effects)
+
+
+def _run(*inputs: Any, jaxpr: Jaxpr) -> list:
+    return eval_jaxpr(jaxpr, (), *inputs)
+
+
+def _run_as_kernel(*inputs: Any, jaxpr: Jaxpr) -> list:
+    filled = [i for i, x in enumerate(inputs) if x.size]
+    blank = [None if x.size else np.zeros(x.shape, x.dtype) for x in inputs]
+
+    @jax.jit
+    def call(*xs: Any) -> tuple:
+        # XLA aborts on a kernel with an argument that it has optimised away, so this
+        # value reads them all. The attributes go on whatever produces it.
+        mark = sum(
+            (jnp.real(x.ravel()[0]).astype(jnp.float32) for x in xs), np.float32(0)
+        )
+        return mark + 1, _run(*replace(blank, filled, xs), jaxpr=jaxpr)
+
+    mark, outputs = call(*(inputs[i] for i in filled))
+    set_xla_metadata(mark, xla_cpu_small_call="true", inlineable="false")
+    return outputs
+
+
+def _lower(ctx: Any, *inputs: Any, jaxpr: Jaxpr) -> Any:
+    platforms, alone, for_export = lowering_target(ctx)
+    here = platforms == ("cpu",) and alone and not for_export
+    run = _run_as_kernel if here and fits_one_kernel(jaxpr) else _run
+    return mlir.lower_fun(run, multiple_results=True)(ctx, *inputs, jaxpr=jaxpr)
+
+
+def _batch(inputs: Sequence, axes: Sequence, *, jaxpr: Jaxpr) -> tuple[list, list]:
+    # A batch fills each kernel with enough work.
+    outputs = jax.vmap(lambda *xs: _run(*xs, jaxpr=jaxpr), tuple(axes))(*inputs)
+    return outputs, [0] * len(outputs)
+
+
+_kernel_p = Primitive("implicit_ad_kernel")
+_kernel_p.multiple_results = True
+_kernel_p.def_impl(_run)
+_kernel_p.def_effectful_abstract_eval(
+    lambda *_, jaxpr: ([v.aval for v in jaxpr.outvars], jaxpr.effects)
+)
+mlir.register_lowering(_kernel_p, _lower)
+batching.primitive_batchers[_kernel_p] = _batch

@@ -1,0 +1,89 @@
+"""Steady states, regular and singular."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import implicit_ad as iad
+from tests.modes import assert_mode_matches
+
+
+def exchange(t, y, k):
+    return jnp.array([-1.0, 1.0]) * (k * y[0] - 3 * y[1])
+
+
+@pytest.mark.parametrize(
+    "stepper", [iad.Rodas5P, iad.Tsit5, iad.Kvaerno5, iad.Radau5, iad.ImplicitEuler]
+)
+def test_a_conserved_quantity_makes_the_start_matter(stepper):
+    def settled(k, a):
+        return iad.steady_state(exchange, jnp.stack([a, 0]), k, solver=stepper()).value[0]
+
+    np.testing.assert_allclose(
+        jax.grad(settled, (0, 1))(2.0, 1.0), [-0.12, 0.6], rtol=1e-6
+    )
+
+
+def test_the_final_size_of_an_epidemic_depends_on_its_path():
+    def susceptible(beta):
+        field = lambda t, y, _: jnp.stack([-beta * y[0], beta * y[0] - 1]) * y[1]
+        return iad.steady_state(field, np.array([0.99, 0.01])).value[0]
+
+    got = jax.value_and_grad(susceptible)(2.0)
+    np.testing.assert_allclose(got, [0.199796, -0.266282], rtol=3e-6)
+
+
+@pytest.mark.parametrize("mode", ["jvp", "vjp", "jvp-vjp"])
+def test_regular_singular_and_failed_members_share_a_batch(mode):
+    def total(k):
+        def solve(leak, drift):
+            field = lambda t, y, k: exchange(t, y, k) + leak * (k - y) + drift
+            return iad.steady_state(
+                field, np.array([1.0, 0]), k, throw=False, solver=iad.Tsit5()
+            )
+
+        sol = jax.vmap(solve)(jnp.array([0.0, 1, 0, 0]), jnp.array([0.0, 0, 1, np.nan]))
+        return jnp.where(sol.ok, sol.value[:, 0], 0).sum()
+
+    assert_mode_matches(mode, total, lambda k: 3 / (k + 3) + 7 * k / (k + 4), 2.0, 1e-6)
+
+
+def test_the_basin_decides_in_any_units_of_time():
+    @jax.jit
+    def settled(y0, rate):
+        return iad.steady_state(lambda t, y, _: rate * (y - y**3), y0).value
+
+    for rate in (1e-12, 1.0, 1e12):
+        got = [settled(y0, rate) for y0 in (1e-3, -5.0)]
+        np.testing.assert_allclose(got, [1, -1], rtol=1e-8)
+
+
+def test_a_start_that_is_already_steady_still_has_its_derivative():
+    settled = lambda k: iad.steady_state(exchange, np.array([0.6, 0.4]), k).value[0]
+    np.testing.assert_allclose(jax.grad(settled)(2.0), -0.12, rtol=1e-6)
+
+
+def test_a_dae_settles():
+    field = lambda t, y, p: jnp.stack([p - y[1], y[1] - y[0] ** 2])
+    settled = lambda p: iad.steady_state(
+        field, np.ones(2), p, mass=np.diag([1.0, 0])
+    ).value[0]
+    np.testing.assert_allclose(jax.value_and_grad(settled)(4.0), [2, 0.25], rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "field",
+    [lambda t, y, _: jnp.stack([y[1], -y[0]]), lambda t, y, _: 1e-12 + 0 * y],
+    ids=["oscillation", "slow drift"],
+)
+def test_dynamics_that_never_settle_raise(field):
+    with pytest.raises(RuntimeError, match="did not settle"):
+        iad.steady_state(field, np.ones(2))
+
+
+def test_a_sensitivity_that_never_settles_raises_only_when_asked_for():
+    settled = lambda p: iad.steady_state(lambda t, y, p: p + 0 * y, 1.0, p).value
+    assert settled(0.0) == 1
+    with pytest.raises(Exception, match="derivative of the steady state"):
+        jax.block_until_ready(jax.grad(settled)(0.0))
