@@ -55,6 +55,12 @@ class Accuracy(eqx.Module):
         size = jnp.maximum(self._magnitude(y), self._reference(y))
         return jnp.where(size == 0, 1, size)
 
+    def own_size(self, y: Vector) -> Vector:
+        """As `size`, but the guess counts only for an unknown that is taken for zero."""
+        magnitude = self._magnitude(y)
+        negligible = self.allowed(y) if self.zero == 1 else self.aim(y)
+        return jnp.where(magnitude <= negligible, self.size(y), magnitude)
+
     def aim(self, y: Vector) -> Vector:
         """The error at which a solver should stop."""
         if self.zero is None:

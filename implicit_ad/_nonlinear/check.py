@@ -67,7 +67,7 @@ def check(problem: Problem, y: Vector, correction: Vector, slack: float) -> Verd
     error = max_norm(correction / accuracy.allowed(y)) / slack
     error = jnp.where(all_finite(correction), error, jnp.inf)
     reach = _OVERSHOOT / jnp.clip(error, jnp.finfo(y.dtype).tiny ** 0.5, 1)
-    nudge = accuracy.noise_level * accuracy.size(y) * irregular(y)
+    nudge = accuracy.noise_level * accuracy.own_size(y) * irregular(y)
     nudge = jnp.where(y < 0, -nudge, nudge)
     beyond = y + jnp.where(error < jnp.inf, reach * correction, 0)
     points = jnp.stack([y, beyond, y + nudge, y - nudge, _INNER * y])

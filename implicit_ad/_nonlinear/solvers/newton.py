@@ -16,6 +16,8 @@ from .line_search import Search, backtrack
 from .progress import Progress
 
 _MAX_FORCING = 0.03
+# A linear solve that fell short is good enough if its step gains at least this.
+_MIN_RATE_IF_UNSOLVED = 0.9
 
 
 class NewtonState(eqx.Module):
@@ -114,11 +116,13 @@ def newton_step(
     if reuse:
         y_next = jnp.where(done, problem.clip(y_next + estimate), y_next)
     stuck = ~done & (end.moves == 0) & (trusted | ~found)
+    rate = end.merit / length(start[1])
+    unsolved = ~found & ~turned & ~done & (rate > _MIN_RATE_IF_UNSOLVED)
     code = first_failure(
-        (stuck & ~found & all_finite(value), Code.linear_solve_failed),
+        (unsolved & (not problem.backend.direct), Code.linear_solve_failed),
         (stuck | (progress.stagnant & ~done), Code.stalled),
     )
-    forcing = _forcing(frozen, end, end.merit / length(start[1]), estimate)
+    forcing = _forcing(frozen, end, rate, estimate)
     work = state.work.plus(1 + end.trials, 1)
     return (
         y_next,

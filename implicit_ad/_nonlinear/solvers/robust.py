@@ -6,6 +6,7 @@ import enum
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int
 
 from ..._core.results import Code
@@ -24,18 +25,31 @@ from ..check import irregular
 from ..problem import Problem, as_operator, matmul
 from .base import Status, Tracked, Work, when
 from .newton import Newton, NewtonState, newton_step
-from .steihaug import steihaug
+from .subproblem import steihaug
 
 # A stage ends after this many steps that fail to halve its residual.
 _PATIENCE = 16
 _MAX_CG_STEPS = 200
 
 
-class _Stage(enum.IntEnum):
+class _Method(enum.IntEnum):
     line_search = 0
     undamped = 1
     trust_region = 2
-    displaced = 3
+
+
+# Each stage's method, and roughly what multiple of the guess it starts from, which keeps
+# the sign of each unknown. The last stage has unlimited patience.
+_STAGES = (
+    (_Method.line_search, 1.0),
+    (_Method.undamped, 1.0),
+    (_Method.trust_region, 1.0),
+    (_Method.line_search, 0.01),
+    (_Method.trust_region, 4.0),
+    (_Method.line_search, 1.0),
+)
+_METHODS, _MULTIPLES = map(np.array, zip(*_STAGES, strict=True))
+_LAST = len(_STAGES) - 1
 
 
 class _State(eqx.Module):
@@ -64,7 +78,7 @@ class Robust(Tracked):
     If Newton's line search stalls, it starts again from `y0` without damping, which can
     leap over a local minimum of the residual. After that it takes Gauss-Newton steps in
     a trust region (Steihaug, 1983), which cope with a singular Jacobian: from `y0`, and
-    then from a displaced start. The fallbacks form no dense matrix unless the linear
+    then from displaced starts. The fallbacks form no dense matrix unless the linear
     solver does, and under `vmap` they cost nothing until a member needs them.
 
     Args:
@@ -94,57 +108,67 @@ class Robust(Tracked):
         value, jacobian = problem.linearise(y)
         if problem.backend.dense:
             jacobian = as_operator(jacobian.matrix(), y)
-        turned = state.stage >= _Stage.trust_region
+        method = jnp.asarray(_METHODS)[state.stage]
+        turned = method == _Method.trust_region
         descent = lambda: _descent(problem, y, value, jacobian, state.radius, turned)
         detour = None if problem.unrolled else (turned, when(turned, descent, 0 * y))
-        undamped = state.stage == _Stage.undamped
+        undamped = method == _Method.undamped
         y_next, newton, done = newton_step(
             problem, y, state.newton, value, jacobian, undamped=undamped, detour=detour
         )
         moved = stop_gradient(length((y_next - y) / _scale(problem, y)))
         state = dataclasses.replace(state, newton=newton, radius=2 * moved)
-        return y_next, _supervised(stop_gradient(problem), y_next, state, done), done
+        return y_next, *_supervised(stop_gradient(problem), y_next, state, done)
 
     def correction(self, problem: Problem, y: Vector, state: _State) -> Vector:
         return state.newton.correction
 
     def resume(self, problem: Problem, y: Vector, state: _State, error: Scalar) -> _State:
         newton = Newton().resume(problem, y, state.newton, error)
-        last = state.stage == _Stage.displaced
+        last = state.stage == _LAST
         newton = select(last, newton, state.newton)
         return dataclasses.replace(state, newton=newton, restart=~last)
 
 
-def _supervised(problem: Problem, y: Vector, state: _State, done: Flag) -> _State:
-    """`state`, with a stage that is getting nowhere marked for its successor."""
+def _supervised(
+    problem: Problem, y: Vector, state: _State, done: Flag
+) -> tuple[_State, Flag]:
+    """The state and the claim, where a stage that is getting nowhere claims too.
+
+    It may have reached a singular root, which only the check can tell.
+    """
     merit, code = state.status.merit, state.status.code
     halved = merit <= state.mark / 2
     idle = jnp.where(halved, 0, state.idle + 1)
     # At the level of noise no other method would do better.
     near = max_norm(state.newton.correction / problem.accuracy.noisy(y)) <= 1
     near &= all_finite(state.newton.correction)
-    failing = ~done & ~near & ((code != Code.success) | (idle >= _PATIENCE))
-    restart = failing & (state.stage < _Stage.displaced) & jnp.isfinite(merit)
-    # A singular root ends the last stage too, and is for the check to recognise.
-    status = Status(merit, jnp.where(restart, 0, code))
-    return dataclasses.replace(
-        state,
-        newton=dataclasses.replace(state.newton, status=status),
-        restart=restart,
-        mark=jnp.where(halved, merit, state.mark),
-        idle=idle,
+    failing = ~near & ((code != Code.success) | (idle >= _PATIENCE))
+    # Only the guess itself has to be in the domain of `fn`.
+    restart = failing & (state.stage < _LAST) & (jnp.isfinite(merit) | (state.stage > 0))
+    newton = dataclasses.replace(
+        state.newton, status=Status(merit, jnp.where(restart, 0, code))
     )
+    mark = jnp.where(halved, merit, state.mark)
+    state = dataclasses.replace(
+        state, newton=newton, restart=restart, mark=mark, idle=idle
+    )
+    return state, done | restart
 
 
 def _restarted(problem: Problem, y: Vector, state: _State) -> tuple[Vector, _State]:
     """The start of the next stage, if that is due."""
-    fresh = Robust().init(problem, state.y0)
-    newton = dataclasses.replace(fresh.newton, work=state.work)
-    fresh = dataclasses.replace(fresh, newton=newton, stage=state.stage + 1)
-    shift = stop_gradient(_scale(problem, state.y0)) * (irregular(y) - 0.25)
-    displaced = fresh.stage == _Stage.displaced
-    start = jnp.where(displaced, problem.clip(state.y0 + shift), state.y0)
-    return select(state.restart, (start, fresh), (y, state))
+
+    def next_stage() -> tuple[Vector, _State]:
+        y0, stage = state.y0, state.stage + 1
+        size = stop_gradient(jnp.where(y0 == 0, _scale(problem, y0), y0))
+        multiple = jnp.asarray(_MULTIPLES, y.dtype)[stage]
+        start = jnp.where(multiple == 1, y0, multiple * size * irregular(y))
+        fresh = Robust().init(problem, y0)
+        newton = dataclasses.replace(fresh.newton, work=state.work)
+        return problem.clip(start), dataclasses.replace(fresh, newton=newton, stage=stage)
+
+    return when(state.restart, next_stage, (y, state))
 
 
 def _scale(problem: Problem, y: Vector) -> Vector:

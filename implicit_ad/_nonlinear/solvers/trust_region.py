@@ -24,16 +24,18 @@ from ..._core.vectors import (
 )
 from ..._linear.backend import Operator
 from ..problem import Fit, Quadratic, as_operator, matmul, restrict
-from .base import ESTIMATE_RTOL, Status, Tracked, Work
+from .base import ESTIMATE_RTOL, Status, Tracked, Work, when
 from .progress import Progress
-from .steihaug import steihaug, to_boundary
+from .subproblem import levenberg, steihaug, to_boundary
 
 _RADIUS_RULE: Any = optx.ClassicalTrustRegion(
-    high_cutoff=0.75, low_cutoff=0.01, high_constant=2.5, low_constant=0.25
+    high_cutoff=0.75, low_cutoff=0.1, high_constant=2.0, low_constant=0.4
 )
 _MAX_CG_STEPS = 100
 _MAX_TRIALS = 60
-_SLOW = 0.2
+_SLOW, _MISSED = 0.05, 0.2
+_CAUTIOUS, _NEGLIGIBLE = 0.03, 1e-8
+_EXCELLENT, _LEAP = 0.01, 8.0
 
 
 class _Move(eqx.Module):
@@ -81,9 +83,10 @@ class _Trial(eqx.Module):
 class TrustRegion(Tracked):
     """Newton's method for minima, and Gauss-Newton's for fits, in a trust region.
 
-    The step is a dogleg from Steihaug's point to the Newton point, and Optimistix's
-    classical rule accepts it and sets the next radius. Unknowns are scaled by the
-    diagonal of the Hessian (Moré, 1978), and those that a bound holds are left out.
+    The step is Levenberg and Marquardt's, or without a dense Hessian a dogleg from
+    Steihaug's point to Newton's. Optimistix's classical rule accepts it and sets the
+    next radius. Each unknown is measured against the largest size that it has had, and
+    those that a bound holds are left out.
     """
 
     def init(self, problem: Any, y: Vector) -> _State:
@@ -103,7 +106,6 @@ class TrustRegion(Tracked):
     def step(self, problem: Any, y: Vector, state: _State) -> tuple[Vector, _State, Flag]:
         model = problem.model(y)
         first = state.work.evaluations == 0
-        scale = _rescaled(state.scale, stop_gradient(model.hessian.dense))
         model, curvature = _with_secant(problem, y, model, state)
         free = problem.free(y, model.gradient)
         gradient, hessian = (
@@ -121,8 +123,8 @@ class TrustRegion(Tracked):
         progress = state.progress.update(frozen, at, correction, patience=5)
         merit = stop_gradient(jnp.where(first, model.objective, state.status.merit))
         local = Quadratic(merit, gradient, _constant(hessian))
-        radius = _reviewed(state.radius, state.move, stop_gradient(model.gradient), scale)
-        radius = jnp.where(first, _first_radius(at, local, scale), radius)
+        whole = Quadratic(merit, stop_gradient(model.gradient), _constant(model.hessian))
+        scale, radius = _region(frozen, at, whole, state)
         stop = progress.converged | progress.stagnant | ~all_finite(gradient)
         trial = _search(frozen, at, local, stop_gradient(newton), scale, radius, stop)
         move = dataclasses.replace(trial.move, gradient=stop_gradient(model.gradient))
@@ -162,7 +164,7 @@ def _search(
     blur = accuracy.noise_level**1.5 * jnp.abs(model.objective)
 
     def attempt(last: _Trial) -> _Trial:
-        intended = _dogleg(problem, model, newton, scale, last.radius)
+        intended = _step_within(problem, model, newton, scale, last.radius)
         trial = problem.clip(y + intended)
         step, merit = trial - y, problem.merit(trial)
         predicted, actual = change(step), merit - model.objective
@@ -197,42 +199,58 @@ def _judge(predicted: Scalar, actual: Scalar) -> tuple[Scalar, Flag]:
     )
     outcome, state = optx.FunctionInfo.Eval(actual), _RADIUS_RULE.init(zero, model)
     factor, accept, _, _ = _RADIUS_RULE.step(False, zero, one, model, outcome, state)
+    # A model that is all but exact may be trusted much further.
+    factor = jnp.where(jnp.abs(actual / predicted - 1) < _EXCELLENT, _LEAP, factor)
     return factor.astype(actual.dtype), accept
 
 
-def _dogleg(
+def _step_within(
     problem: Any, model: Quadratic, newton: Vector, scale: Vector, radius: Scalar
 ) -> Vector:
     """A step within the region that lowers the model."""
     hessian = lambda x: model.hessian.matvec(x / scale) / scale
-    gradient, target = model.gradient / scale, scale * newton / radius
-    dense = model.hessian.dense is not None
-    steps = min(4 * gradient.size, _MAX_CG_STEPS)
-    rtol = problem.layout.eps**0.75 if dense else 0.1
-    inner = steihaug(hessian, gradient, radius, rtol, steps) / radius
-    onward = jnp.minimum(to_boundary(inner, target - inner), 1)
-    outer = jnp.where(length(target) <= 1, target, inner + onward * (target - inner))
+    gradient, target = model.gradient / scale, scale * newton
+    change = lambda x: dot(x, gradient + hessian(x) / 2)
+    fits, dense = length(target) <= radius, model.hessian.dense
+    inner = steihaug(hessian, gradient, radius, 0.1, min(2 * scale.size, _MAX_CG_STEPS))
+    if dense is None:
+        onward = to_boundary(inner / radius, (target - inner) / radius)
+        outer = inner + jnp.minimum(onward, 1) * (target - inner)
+    else:
+        matrix = dense / scale[:, None] / scale[None, :]
+        outer = levenberg(problem, matrix, gradient, radius, wanted=~fits)
+    outer = jnp.where(fits, target, outer)
     # With negative curvature the Newton point is a saddle, and may be the worse.
-    change = lambda x: dot(x, gradient + radius * hessian(x) / 2)
-    better = change(outer) <= (1 - 1e-3) * change(inner)
-    return radius * jnp.where(better, outer, inner) / scale
+    return jnp.where(change(outer) <= 0.9 * change(inner), outer, inner) / scale
 
 
-def _rescaled(scale: Vector, hessian: Array | None) -> Vector:
-    """The largest square root of each diagonal entry so far."""
-    if hessian is None:
-        return jnp.ones_like(scale)
-    scale = jnp.fmax(scale, jnp.sqrt(jnp.abs(jnp.diagonal(hessian))))
-    return jnp.where(scale > 0, scale, nonzero_or_one(max_norm(scale)))
+def _first_sizes(y: Vector, model: Quadratic) -> Vector:
+    """How far each unknown may be expected to move: its own size, unless that is zero."""
+    gradient, hessian, largest = model.gradient, model.hessian, max_norm(y)
+    if hessian.dense is None:
+        # Unequal sizes would only spoil the conditioning of the iterative solves.
+        unit = gradient / nonzero_or_one(length(gradient))
+        steepest = max_norm(gradient) / jnp.abs(dot(unit, hessian.matvec(unit)))
+        sizes = jnp.full_like(y, jnp.where(largest > 0, largest, 10 * steepest))
+    else:
+        stiffness = jnp.sqrt(jnp.abs(jnp.diagonal(hessian.dense)))
+        natural = length(jnp.where(stiffness > 0, gradient / stiffness, 0)) / stiffness
+        zero = jnp.abs(y) <= _NEGLIGIBLE * jnp.fmin(natural, jnp.maximum(largest, 1))
+        sizes = jnp.where(zero, natural, jnp.abs(y))
+    return jnp.where(jnp.isfinite(sizes) & (sizes > 0), sizes, nonzero_or_one(largest))
 
 
-def _first_radius(y: Vector, model: Quadratic, scale: Vector) -> Scalar:
-    """The length of `y`; from zero, that of the steepest step."""
-    gradient = model.gradient / scale
-    unit = gradient / nonzero_or_one(length(gradient)) / scale
-    steepest = length(gradient) / jnp.abs(dot(unit, model.hessian.matvec(unit)))
-    fallback = jnp.where(jnp.isfinite(steepest), 10 * steepest, 1)
-    return jnp.where(max_norm(y) > 0, length(scale * y), fallback)
+def _region(
+    problem: Any, y: Vector, model: Quadratic, state: _State
+) -> tuple[Vector, Scalar]:
+    """The scale and the radius for this step."""
+    first, dense = state.work.evaluations == 0, model.hessian.dense is not None
+    sizes = when(first, lambda: _first_sizes(y, model), 1 / state.scale)
+    scale = 1 / (jnp.maximum(sizes, jnp.abs(y)) if dense else sizes)
+    # A bold first step can strand a fit where some parameter has no effect.
+    start = _CAUTIOUS if isinstance(problem, Fit) and dense else 1.0
+    radius = _reviewed(state.radius, state.move, model.gradient, scale)
+    return scale, jnp.where(first, start * length(jnp.ones_like(y)), radius)
 
 
 def _reviewed(radius: Scalar, move: _Move, gradient: Vector, scale: Vector) -> Scalar:
@@ -261,8 +279,9 @@ def _with_secant(
     error, v = missed - matmul(curvature, step), change / bend
     curvature += jnp.outer(error, v) + jnp.outer(v, error - dot(error, step) * v)
 
-    slow = -state.move.predicted < _SLOW * objective
-    needed = slow & (jnp.abs(dot(step, missed)) > _SLOW * bend) & (bend > 0)
+    # In a long valley, where the residual has far to fall, Gauss-Newton does better.
+    slow = jnp.abs(dot(state.move.gradient, state.correction)) < _SLOW * objective
+    needed = slow & (jnp.abs(dot(step, missed)) > _MISSED * bend) & (bend > 0)
     curvature = jnp.where(needed & all_finite(curvature), curvature, 0)
     # Over a step this short, the change in the gradient may be noise.
     short = max_norm(step / problem.accuracy.size(y)) < 0.1 * problem.accuracy.noise_level

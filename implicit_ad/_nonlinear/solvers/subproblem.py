@@ -1,4 +1,4 @@
-"""Minimising a quadratic within a ball, from its products alone."""
+"""Minimising a quadratic within a ball."""
 
 import equinox as eqx
 import jax
@@ -8,6 +8,9 @@ from jaxtyping import Array, Int
 from ..._core.trees import select
 from ..._core.vectors import Flag, Scalar, Vector, dot, length, nonzero_or_one
 from ..._linear.backend import Matvec
+from ..problem import Problem, as_operator
+
+_MAX_SHIFTS = 16
 
 
 class _State(eqx.Module):
@@ -57,3 +60,48 @@ def to_boundary(x: Vector, direction: Vector) -> Scalar:
     size = nonzero_or_one(length(direction))
     along = dot(x, direction / size)
     return (jnp.sqrt(along**2 + jnp.maximum(1 - dot(x, x), 0)) - along) / size
+
+
+class _Shift(eqx.Module):
+    """The shift to try next lies between `low` and `high`. `x` is the last sound step."""
+
+    shift: Scalar
+    low: Scalar
+    high: Scalar
+    x: Vector
+    steps: Int[Array, ""]
+    over: Flag
+
+
+def levenberg(
+    problem: Problem, hessian: Array, gradient: Vector, radius: Scalar, wanted: Flag
+) -> Vector:
+    """`-(hessian + shift * I)^-1 gradient`, with a shift that makes it `radius` long.
+
+    The shift comes from Hebden's iteration, safeguarded as by Moré (1978).
+    """
+    identity = jnp.eye(gradient.size, dtype=gradient.dtype)
+    b = -gradient / radius
+
+    def step(last: _Shift) -> _Shift:
+        operator = as_operator(hessian + last.shift * identity, gradient)
+        factors = problem.backend.factorise(operator)
+        solve = lambda b: problem.backend.solve(factors, operator.matvec, b)[0]
+        x = solve(b)
+        size = length(x)
+        slope = dot(x / size, solve(x / size))
+        sound = ~factors.singular & (slope > 0) & (dot(x, b) > 0)
+        short = sound & (size < 1)
+        low, high = select(short, (last.low, last.shift), (last.shift, last.high))
+        shift = last.shift + (size - 1) / slope
+        inside = sound & (low < shift) & (shift < high)
+        shift = jnp.where(
+            inside, shift, jnp.maximum(high / 1e3, high * (low / high) ** 0.5)
+        )
+        over = (sound & (jnp.abs(size - 1) < 0.1)) | (last.steps + 1 >= _MAX_SHIFTS)
+        x = jnp.where(sound, x / jnp.maximum(size, 1), last.x)
+        return _Shift(shift, low, high, x, last.steps + 1, over)
+
+    high = length(b) + length(hessian.ravel())
+    start = _Shift(length(b) / 10, 0 * high, high, 0 * b, jnp.int32(0), ~wanted)
+    return radius * jax.lax.while_loop(lambda state: ~state.over, step, start).x
