@@ -13,8 +13,8 @@ Frameworks see complex gradients in their own convention, the conjugate of JAX's
 both directions. No adapter conjugates.
 """
 
+from .._core.errors import guarded
 from .cache import Cache
-from .errors import guarded
 from .flatten import Layout, Spec, flatten, spec_of
 from .foreign import Framework, Native
 from .inward import Imported

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._core.errors import hold
 from .._core.unstable import Primitive, ShapedArray, ad, batching, eval_context, mlir
-from .errors import hold
 from .flatten import Spec, spec_of
 from .foreign import Foreign
 from .nesting import running

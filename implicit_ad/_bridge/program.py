@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .._core.errors import guarded
 from .._core.unstable import Tracer, eval_jaxpr
 from .cache import Cache
-from .errors import guarded
 from .flatten import Spec, is_key, spec_of
 from .nesting import in_callback, run_nested
 
@@ -147,6 +147,7 @@ class Linearized:
         forward: `(*inputs) -> (*outputs, *residuals)`. Residuals are plain arrays.
         n_outputs: How many of its results are outputs.
         kept: The positions of the inputs that the backward pass reads.
+        residual_bytes: The size of each residual.
     """
 
     def __init__(self, program: Program, specs: tuple[Spec, ...], wrt: Indices) -> None:
@@ -171,6 +172,9 @@ class Linearized:
             lambda *inputs: eval_jaxpr(staged.jaxpr, staged.consts, *inputs),
             program.x64,
         )
+        self.residual_bytes = [
+            aval.size * aval.dtype.itemsize for aval in staged.out_avals[self.n_outputs :]
+        ]
         self.kept: Indices = found["kept"]
         self._jaxpr, self._restore = found["jaxpr"], found["restore"]
         self._tangents = [specs[i].struct() for i in wrt]
