@@ -43,10 +43,10 @@ _CALLS = """
     closed_call cond custom_jvp_call custom_linear_solve implicit_ad_sealed jit scan
     unvmap_any unvmap_max while
 """
-_REDUCTIONS = frozenset(
-    ["argmax", "cumprod", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"]
-)
-KNOWN = frozenset((_ELEMENTWISE + _MOVES + _CALLS).split()) | _REDUCTIONS
+_REDUCTIONS = """
+    argmax cumprod reduce_and reduce_max reduce_min reduce_or reduce_sum
+"""
+KNOWN = frozenset((_ELEMENTWISE + _MOVES + _CALLS + _REDUCTIONS).split())
 # From 4,096 entries, a reduction is handed to a library.
 _MAX_REDUCTION = 4095
 
@@ -65,7 +65,7 @@ def fits_one_kernel(jaxpr: Jaxpr) -> bool:
         name = eqn.primitive.name
         if name not in KNOWN or eqn.params.get("vmaps"):
             return False
-        if name in _REDUCTIONS and eqn.invars[0].aval.size > _MAX_REDUCTION:  # type: ignore[attr-defined]
+        if name in _REDUCTIONS.split() and eqn.invars[0].aval.size > _MAX_REDUCTION:  # type: ignore[attr-defined]
             return False
         if not all(map(fits_one_kernel, jaxprs_in_params(eqn.params))):
             return False
@@ -82,16 +82,19 @@ def _run_as_kernel(*inputs: Any, jaxpr: Jaxpr) -> list:
     blank = [None if x.size else np.zeros(x.shape, x.dtype) for x in inputs]
 
     @jax.jit
-    def call(*xs: Any) -> tuple:
-        # XLA aborts on a kernel with an argument that it has optimised away, so this
-        # value reads them all. The attributes go on whatever produces it.
-        mark = sum(
-            (jnp.real(x.ravel()[0]).astype(jnp.float32) for x in xs), np.float32(0)
+    def call(*xs: Any) -> list:
+        # XLA aborts on a kernel with an argument that it has optimised away. So every
+        # output hangs on a test that reads them all, and that it cannot see is false.
+        entries = [jnp.real(x.ravel()[0]).astype(jnp.float32) for x in xs]
+        total = sum(entries[1:], entries[0])
+        return jax.lax.cond(
+            total + 1 < total,
+            lambda: [jnp.zeros(v.aval.shape, v.aval.dtype) for v in jaxpr.outvars],  # type: ignore[attr-defined]
+            lambda: _run(*replace(blank, filled, xs), jaxpr=jaxpr),
         )
-        return mark + 1, _run(*replace(blank, filled, xs), jaxpr=jaxpr)
 
-    mark, outputs = call(*(inputs[i] for i in filled))
-    set_xla_metadata(mark, xla_cpu_small_call="true", inlineable="false")
+    outputs = call(*(inputs[i] for i in filled))
+    set_xla_metadata(outputs[0], xla_cpu_small_call="true", inlineable="false")
     return outputs
 
 

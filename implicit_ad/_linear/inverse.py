@@ -36,7 +36,7 @@ class Inverse(Backend):
 
 
 def invert_in_place(matrix: Array) -> Array:
-    """Gauss-Jordan elimination with partial pivoting, which moves no row until the end."""
+    """Gauss-Jordan elimination with partial pivoting, moving no row until the end."""
     index = jnp.arange(len(matrix), dtype=jnp.int32)
     row_of = lambda a, i, axis=0: jax.lax.dynamic_index_in_dim(
         a, i, axis, False, allow_negative_indices=False
