@@ -55,7 +55,7 @@ class array(OverloadedArray):
             raise TypeError(
                 f"An array on the tape holds real numbers, but got dtype {data.dtype}."
             )
-        self = data.view(cls)
+        self: Any = data.view(cls)
         if annotate_tape() and _holds_overloaded(values):
             self._become(_tape(jnp.array, "array", values, dtype=data.dtype))
         return self
@@ -253,7 +253,9 @@ def _apply(
         given = {id(x) for x in jax.tree.leaves(args)}
         return jax.tree.map(lambda y: y if id(y) in given else _wrap(fresh(y)), result)
     real = any(map(_is_real, jax.tree.leaves(result)))
-    counterpart = functools.reduce(lambda x, y: getattr(x, y, None), name.split("."), jnp)
+    counterpart: Any = jnp
+    for attribute in name.split("."):
+        counterpart = getattr(counterpart, attribute, None)
     if real and counterpart is None:
         raise _not_taped(name)
     if real or (masks and counterpart is not None and np.ndim(result) > 0):

@@ -162,6 +162,6 @@ class Operations:
                     return False
                 raise
 
-        kinds = [_spec(x) if hasattr(x, "dtype") else type(x) for x in leaves]
+        kinds: list[Any] = [_spec(x) if hasattr(x, "dtype") else type(x) for x in leaves]
         key = (fn, layout.key(), *kinds, bool(jax.enable_x64.value))
         return self._cache.get(key, build), leaves

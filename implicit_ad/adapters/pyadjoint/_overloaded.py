@@ -3,7 +3,7 @@
 The methods named `_ad_*` are its protocol for overloaded types. None of them is taped.
 """
 
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from pyadjoint import AdjFloat, OverloadedType
@@ -38,6 +38,8 @@ def scalar(value: Any) -> AdjFloat:
 class OverloadedArray(OverloadedType, np.ndarray):
     """An array as a vector in pyadjoint, with the Euclidean inner product."""
 
+    block_variable: Any
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # `__new__` may already have put it on the tape, which the base would undo.
         pass
@@ -47,10 +49,10 @@ class OverloadedArray(OverloadedType, np.ndarray):
 
     @classmethod
     def _ad_init_object(cls, values: Any) -> Self:
-        return np.array(values).view(cls)
+        return cast(Self, np.array(values).view(cls))
 
     def _ad_init_zero(self, dual: bool = False) -> Self:
-        return np.zeros(self.shape, self.dtype).view(type(self))
+        return self._ad_init_object(np.zeros(self.shape, self.dtype))
 
     def _ad_convert_riesz(self, value: Any, riesz_map: Any = None) -> Self:
         if riesz_map not in (None, "l2"):

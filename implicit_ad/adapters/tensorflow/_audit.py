@@ -22,6 +22,10 @@ _DRAWS = re.compile(
 )
 
 
+class Impure(ValueError):
+    """The function gives different results for the same arguments."""
+
+
 class NoGradient(TypeError):
     """The function cannot be differentiated, for the given reason."""
 
@@ -89,7 +93,7 @@ class Audit:
         seeded = "AssignVariableOp" in ops and any("StatelessRandom" in op for op in ops)
         draws = seeded or any(map(_DRAWS.fullmatch, ops))
         if draws or _differ(outputs, fn(_detach(inputs)), loose=True):
-            raise ValueError(
+            raise Impure(
                 "The TensorFlow function is random or changes from call to call, as with "
                 "dropout, so its value and its gradient would not match. Draw the mask "
                 "or noise outside and pass it in, or use a stateless operation."

@@ -11,7 +11,7 @@ from ..._bridge import Framework, Native, Spec
 from ..._bridge.program import Indices, substitute
 from ._audit import NoGradient
 from ._tensors import describe
-from ._unstable import eager_mode
+from ._unstable import eager_recording
 
 
 class TensorFlow(Framework):
@@ -32,8 +32,7 @@ class TensorFlow(Framework):
         return describe(leaf)
 
     def run(self, fn: Native, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        # JAX may be tracing, or running, on behalf of a `tf.function` being traced.
-        with eager_mode():
+        with eager_recording():
             return [np.asarray(y) for y in fn([tf.convert_to_tensor(x) for x in arrays])]
 
     def abstract(self, fn: Native, specs: Sequence[Spec]) -> None:

@@ -13,7 +13,7 @@ import tensorflow as tf
 from ..._bridge import Program, Saved, run_and_save
 from ..._bridge.program import Indices
 from ._call import Call, static_shape
-from ._unstable import compiling
+from ._unstable import BriefOrigin, compiling
 
 _GRADIENT = "ImplicitAdHostCall"
 # Limits on the residuals that wait for a backward pass, which may never come.
@@ -165,7 +165,7 @@ def graph_op(
     if isinstance(body, Forward):
         dtypes, shapes = [*dtypes, tf.int64], [*shapes, []]
     graph = tf.compat.v1.get_default_graph()
-    with graph.gradient_override_map({"PyFuncStateless": _GRADIENT}):
+    with graph.gradient_override_map({"PyFuncStateless": _GRADIENT}), BriefOrigin():
         outputs = tf.numpy_function(kernel.run, inputs, dtypes, stateful=False)
     for y, shape in zip(outputs, shapes, strict=True):
         y.set_shape(shape)

@@ -8,7 +8,7 @@ import jax
 import tensorflow as tf
 
 from ..._bridge import Cache, Imported, flatten
-from ._audit import Audit
+from ._audit import Audit, Impure
 from ._framework import TensorFlow
 from ._host import graph_is_waiting
 from ._tensors import densify, describe
@@ -44,7 +44,8 @@ def from_tf(fn: Callable[..., Any] | None = None, *, result_shape: Any = None) -
     # A plain function is a static leaf of an Equinox module, and binds as a method.
     @functools.wraps(fn, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return imported(*jax.tree.map(_as_array, args), **jax.tree.map(_as_array, kwargs))
+        args, kwargs = jax.tree.map(_as_array, densify((args, kwargs)))
+        return imported(*args, **kwargs)
 
     return wrapped
 
@@ -74,6 +75,7 @@ def _split(tree: Any) -> tuple[list[tf.Tensor], Any]:
 def _audited(fn: Callable[..., Any], framework: TensorFlow) -> Callable[..., Any]:
     """`fn`, raising where it would be silently wrong."""
     audits: Cache[Audit] = Cache()
+    refusals: dict[str, Impure] = {}
 
     def run(args: Any, kwargs: Any) -> Any:
         # A graph that is waiting for JAX holds threads of TensorFlow's pool, perhaps all
@@ -85,11 +87,18 @@ def _audited(fn: Callable[..., Any], framework: TensorFlow) -> Callable[..., Any
     def audited(*args: Any, **kwargs: Any) -> Any:
         result = run(args, kwargs)
         if not tf.executing_eagerly():
+            # The bridge traces `fn` if a call on stand-ins fails. That cures no refusal.
+            if refusal := refusals.pop("last", None):
+                raise refusal
             return result
         inputs, layout = _split((args, kwargs))
         flat = lambda tensors: _split(run(*layout.unflatten(tensors)))[0]
         key = (layout.key(), *map(describe, inputs))
-        audit = audits.get(key, lambda: Audit(flat, inputs, _split(result)[0]))
+        try:
+            audit = audits.get(key, lambda: Audit(flat, inputs, _split(result)[0]))
+        except Impure as error:
+            refusals["last"] = error
+            raise
         framework.transparent &= audit.transparent
         for i, x in enumerate(inputs):
             if is_taped(x):

@@ -8,10 +8,22 @@ from typing import Any
 import keras
 import numpy as np
 
-from ..._bridge import Weights
+from ..._bridge import Layout, Weights, flatten
 from ._call import Binder
 from ._outward import invoke
-from ._unstable import allow_any_argument
+
+_LAYOUT = "_implicit_ad_layout"
+
+
+class _Hidden:
+    """A layout that Keras does not look into."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+
+
+def _is_tensor(leaf: Any) -> bool:
+    return keras.ops.is_tensor(leaf) or isinstance(leaf, keras.KerasTensor | np.ndarray)
 
 
 def _call_method(
@@ -53,7 +65,6 @@ class KerasLayer(keras.layers.Layer):
             )
         # Keras would otherwise round float64 arguments to float32.
         super().__init__(**{"autocast": False, **options})
-        allow_any_argument(self)
         self.supports_jit = portable
         weights, arrays = Weights.split(module)
         self._binder = Binder(functools.partial(_call_method, weights), portable)
@@ -75,8 +86,19 @@ class KerasLayer(keras.layers.Layer):
             autocast=False,
         )
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Keras refuses arguments that mix tensors with other values, so hide those.
+        own = {k: kwargs.pop(k) for k in ("training", "mask", _LAYOUT) if k in kwargs}
+        tensors, layout = flatten((args, kwargs), _is_tensor)
+        if all(leaf is None for leaf in layout.static):
+            return super().__call__(*args, **kwargs, **own)
+        return super().__call__(*tensors, **own, **{_LAYOUT: _Hidden(layout)})
+
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """Call the Equinox module, as `to_tf` would, with the current weights."""
+        if hidden := kwargs.pop(_LAYOUT, None):
+            args, named = hidden.layout.unflatten(args)
+            kwargs |= named
         return invoke(self._binder, ("__call__", self._arrays, args, kwargs), {})
 
     def solve(self, *args: Any, **kwargs: Any) -> Any:

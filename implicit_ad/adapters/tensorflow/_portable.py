@@ -26,7 +26,8 @@ def _export(call: Call) -> jax.export.Exported:
         try:
             module = jax.export.export(call.program.fn, platforms=_PLATFORMS)(*structs)
         except NotImplementedError as error:
-            if "callback" not in str(error):
+            # A callback cannot be serialised, nor lowered for several platforms.
+            if not re.search("callback|multi-lowering", str(error)):
                 raise
             raise ValueError(
                 "A portable function cannot call back into Python, as a host solver, "
@@ -53,7 +54,7 @@ def run(call: Call, inputs: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], list[
         Tout=[tf.as_dtype(spec.dtype) for spec in call.out_specs],
         Sout=list(map(static_shape, call.out_specs)),
         platforms=[platform.upper() for platform in module.platforms],
-        use_shardy_partitioner=jax.config.jax_use_shardy_partitioner,
+        use_shardy_partitioner=jax.config.values.get("jax_use_shardy_partitioner", True),
     )
     return list(outputs), kept
 

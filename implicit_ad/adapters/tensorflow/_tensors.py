@@ -1,5 +1,6 @@
 """Tensors and their containers, as JAX sees them."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..._bridge import Spec
+from ..._core.solution import Solution
 
 _NAMES = "bool bfloat16 complex64 complex128 float16 float32 float64"
 _DTYPES = {
@@ -80,13 +82,16 @@ def is_zero(tensor: tf.Tensor) -> bool:
 
 
 def register_containers(tree: Any) -> None:
-    """Let `tf.function` return the classes in `tree` that only JAX knows: `Solution`."""
-    for leaf in tf.nest.flatten(tree):
-        if leaf is not None and not jax.tree_util.all_leaves([leaf]):
-            kind = type(leaf)
-            if not hasattr(kind, "__tf_flatten__"):
-                kind.__tf_flatten__ = _flatten
-                kind.__tf_unflatten__ = classmethod(_unflatten)
+    """Let `tf.function` return the dataclasses in `tree` that only JAX can take apart."""
+    for node in jax.tree.leaves(tree, is_leaf=dataclasses.is_dataclass):
+        if not jax.tree_util.all_leaves([node]):
+            _register(type(node))
+
+
+def _register(kind: Any) -> None:
+    if not hasattr(kind, "__tf_flatten__"):
+        kind.__tf_flatten__ = _flatten
+        kind.__tf_unflatten__ = classmethod(_unflatten)
 
 
 def _flatten(container: Any) -> tuple[Any, tuple[Any, ...]]:
@@ -98,3 +103,7 @@ def _flatten(container: Any) -> tuple[Any, tuple[Any, ...]]:
 
 def _unflatten(cls: type, treedef: Any, leaves: tuple[Any, ...]) -> Any:
     return treedef.unflatten(leaves)
+
+
+# At once, because TensorFlow remembers its first verdict on a class.
+_register(Solution)

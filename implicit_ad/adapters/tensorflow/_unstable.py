@@ -1,12 +1,16 @@
-"""Every use of a private part of TensorFlow or Keras."""
+"""Every use of a private part of TensorFlow."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import os
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python.xla import call_module
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager.context import eager_mode
-from tensorflow.python.eager.forwardprop_util import pack_tangents
+from tensorflow.python.eager.forwardprop_util import pack_tangents, push_forwardprop_state
 from tensorflow.python.eager.record import (
     could_possibly_record,
     record_operation,
@@ -15,18 +19,32 @@ from tensorflow.python.eager.record import (
 )
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 from tensorflow.python.ops.parallel_for.pfor import wrap
+from tensorflow.python.util.tf_stack import StackTraceFilter
 
 __all__ = [
-    "allow_any_argument",
+    "BriefOrigin",
     "call_module",
     "compiling",
-    "eager_mode",
+    "eager_recording",
     "has_tangent",
     "is_taped",
     "record_operation",
     "set_batching_rule",
     "stop_recording",
 ]
+
+
+class BriefOrigin(StackTraceFilter):
+    """Within this, an operation remembers only the file that called the adapter.
+
+    When it fails, TensorFlow prints all that it remembers ahead of the cause.
+    """
+
+    def get_filtered_filenames(self) -> set[str]:
+        libraries = os.path.dirname(__file__), os.path.dirname(tf.__file__)
+        files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)]
+        callers = [file for file in files if not file.startswith(libraries)]
+        return {*files, *self.parent.get_filtered_filenames()} - set(callers[:1])
 
 
 def is_taped(tensor: tf.Tensor) -> bool:
@@ -37,6 +55,23 @@ def is_taped(tensor: tf.Tensor) -> bool:
 def has_tangent(tensor: tf.Tensor) -> bool:
     """Whether an active `ForwardAccumulator` follows `tensor`."""
     return bool(could_possibly_record() and pack_tangents([tensor]).tangents)
+
+
+@contextlib.contextmanager
+def eager_recording() -> Iterator[None]:
+    """Run eagerly and let new tapes record, whatever this thread was doing.
+
+    It may be tracing a graph, be in `stop_recording`, or be finding a tangent for an
+    accumulator. In the last two a new tape would silently record nothing.
+    """
+    stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped()
+    pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+    try:
+        with eager_mode(), push_forwardprop_state():
+            yield
+    finally:
+        if stopped:
+            pywrap_tfe.TFE_Py_TapeSetStopOnThread()
 
 
 def compiling() -> bool:
@@ -60,8 +95,3 @@ def set_batching_rule(
         return [wrap(y, True) for y in outputs] + [wrap(y, False) for y in rest]
 
     op.pfor_converter = converter
-
-
-def allow_any_argument(layer: Any) -> None:
-    """Let a Keras layer take positional arguments that are not tensors."""
-    layer._allow_non_tensor_positional_args = True

@@ -18,7 +18,8 @@ from implicit_ad.adapters.pyadjoint import array, to_pyadjoint
 
 
 def cubic(p):
-    return iad.root_find(lambda x, p: x**3 + x - p, jnp.ones_like(p), p)
+    fn = lambda x, p: x**3 + x - p
+    return iad.root_find(fn, jnp.ones_like(p), p, solver=iad.Newton())
 
 
 def assert_taylor_rates(functional, point, direction):
@@ -259,7 +260,7 @@ def test_replaying_compiles_nothing():
 def test_a_failed_solve_leaves_the_tape_usable(tape, jit):
     @to_pyadjoint(jit=jit)
     def root(p):
-        return iad.root_find(lambda x, p: x**2 - p, 0.7, p).value
+        return iad.root_find(lambda x, p: x**2 - p, 0.7, p, solver=iad.Newton()).value
 
     with pytest.raises(RuntimeError, match="did not converge") as error:
         root(AdjFloat(-1.0))

@@ -157,7 +157,9 @@ def through_numpy(x):
         (lambda x: tf.linalg.lu(x[None, None]).lu[0, 0], 3.0),
     ],
 )
-def test_a_function_with_no_gradient_evaluates_but_does_not_differentiate(fn, value, mode):
+def test_a_function_with_no_gradient_evaluates_but_does_not_differentiate(
+    fn, value, mode
+):
     assert jax.jit(from_tf(fn))(3.0) == value
     with pytest.raises(TypeError, match="has no gradient"):
         mode(from_tf(fn))(3.0)
@@ -207,7 +209,9 @@ def test_a_custom_gradient_rescues_a_numpy_function():
     [
         lambda: lambda x: tf.nn.dropout(x, 1e-6),
         lambda: lambda x: x + np.random.default_rng().normal(),
-        lambda: (lambda layer: lambda x: layer(x, training=True))(keras.layers.Dropout(1e-6)),
+        lambda: (lambda layer: lambda x: layer(x, training=True))(
+            keras.layers.Dropout(1e-6)
+        ),
     ],
 )
 def test_a_random_function_is_refused(make):
@@ -223,7 +227,7 @@ def test_a_stateless_mask_is_the_same_for_value_and_gradient():
 
 def test_as_the_residual_of_a_root():
     residual = from_tf(lambda x, p: x**3 + x - p)
-    root = lambda p: iad.root_find(residual, 1.0, p).value
+    root = lambda p: iad.root_find(residual, 1.0, p, solver=iad.Newton()).value
     found = jax.jit(jax.value_and_grad(jax.grad(root)))(10.0)
     assert_allclose(found, [1 / 13, -12 / 2197])
 
@@ -234,7 +238,9 @@ def test_as_a_field_that_takes_a_gradient_itself():
         return -grad(lambda y: k * y**2 / 2)(y)
 
     solver = iad.Tsit5(rtol=1e-8, atol=1e-8)
-    final = lambda k: iad.odeint(field, 1.0, jnp.array([0.0, 1.0]), k, solver=solver).value[1]
+    final = lambda k: iad.odeint(
+        field, 1.0, jnp.array([0.0, 1.0]), k, solver=solver
+    ).value[1]
     assert_allclose(jax.value_and_grad(final)(2.0), [np.exp(-2), -np.exp(-2)], rtol=1e-6)
 
 

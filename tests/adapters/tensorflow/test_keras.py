@@ -23,7 +23,9 @@ class Spring(eqx.Module):
 
     def __call__(self, loads):
         fn = lambda y, load: y**3 + self.stiffness[self.order] * y - load
-        solve = lambda load: iad.root_find(fn, jnp.zeros(2), load).value
+        solve = lambda load: (
+            iad.root_find(fn, jnp.zeros(2), load, solver=iad.Newton()).value
+        )
         return jax.vmap(solve)(loads)
 
 
@@ -64,7 +66,8 @@ def test_loading_a_whole_model_says_what_to_do():
 def test_a_portable_model_exports(tmp_path):
     model = model_of([2.0, 3.0], portable=True)
     model.export(tmp_path / "model", verbose=False)
-    assert_allclose(tf.saved_model.load(tmp_path / "model").serve(X), Y)
+    loaded = tf.saved_model.load(tmp_path / "model")
+    assert_allclose(loaded.serve(X), Y)
 
 
 def test_only_floating_arrays_of_the_function_are_trainable():
@@ -78,7 +81,10 @@ def test_only_floating_arrays_of_the_function_are_trainable():
     field = Decay(jnp.array(2.0), jnp.array(1))
     layer = KerasLayer(iad.ODESolve(field, mass=jnp.array([[2.0]])))
     assert [weight.name for weight in layer.trainable_weights] == ["field.rate"]
-    assert {weight.name for weight in layer.non_trainable_weights} == {"field.count", "mass"}
+    assert {weight.name for weight in layer.non_trainable_weights} == {
+        "field.count",
+        "mass",
+    }
     with tf.GradientTape() as tape:
         final = layer(f64([1.0]), f64([0.0, 1.0]), None)[-1]
     (gradient,) = tape.gradient(final, layer.trainable_weights)

@@ -34,8 +34,8 @@ def residual(y, p):
     return MATRIX @ y + 0.1 * (MATRIX @ y) ** 3 - p
 
 
-def solve(p):
-    return iad.root_find(residual, jnp.zeros(6), p).value
+def solve(p, solver=None):
+    return iad.root_find(residual, jnp.zeros(6), p, solver=solver).value
 
 
 def gradient_of_sum(y):
@@ -64,9 +64,9 @@ def test_a_stiff_ode_and_its_gradient_run_under_jit_compile():
 
 
 def test_a_saved_model_solves_and_differentiates_without_jax(tmp_path):
-    model = tf.Module()
+    model, batched = tf.Module(), jax.vmap(lambda p: solve(p, iad.Newton()))
     spec = [tf.TensorSpec([None, 6], tf.float64)]
-    model.solve = tf.function(to_tf(jax.vmap(solve), portable=True), input_signature=spec)
+    model.solve = tf.function(to_tf(batched, portable=True), input_signature=spec)
     tf.saved_model.save(model, str(tmp_path))
     roots = np.stack([ROOT, 2 * ROOT, ROOT**2])
     loads = json.dumps([residual(y, 0.0).tolist() for y in roots])
@@ -79,8 +79,13 @@ def test_a_saved_model_solves_and_differentiates_without_jax(tmp_path):
 
 
 def test_a_failed_solve_gives_nan_and_not_ok():
-    root = to_tf(lambda p: iad.root_find(lambda x, p: x**2 - p, 0.7, p), portable=True)
-    run = function(lambda p: (root(p), grad(lambda p: root(p).value)(p)), jit_compile=True)
+    root = to_tf(
+        lambda p: iad.root_find(lambda x, p: x**2 - p, 0.7, p, solver=iad.Newton()),
+        portable=True,
+    )
+    run = function(
+        lambda p: (root(p), grad(lambda p: root(p).value)(p)), jit_compile=True
+    )
     solution, gradient = run(f64(-1.0))
     assert np.isnan(solution.value)
     assert np.isnan(gradient)
@@ -105,5 +110,6 @@ def test_what_is_not_portable_is_named(fn, message):
 def test_saving_a_function_that_calls_jax_is_refused(tmp_path):
     model = tf.Module()
     model.fn = tf.function(to_tf(jnp.sin), input_signature=[tf.TensorSpec([])])
-    with pytest.raises(ValueError, match="portable=True"):
+    with pytest.raises(ValueError) as error:
         tf.saved_model.save(model, str(tmp_path))
+    assert "portable=True" in str(error.value.__cause__)

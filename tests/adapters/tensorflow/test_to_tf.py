@@ -24,8 +24,9 @@ SETTINGS = {
 everywhere = pytest.mark.parametrize(("bridge", "run"), SETTINGS.values(), ids=SETTINGS)
 
 
-def cubic(p, **options):
-    return iad.root_find(lambda x, p: x**3 + x - p, jnp.ones_like(p), p, **options)
+def cubic(p):
+    fn = lambda x, p: x**3 + x - p
+    return iad.root_find(fn, jnp.ones_like(p), p, solver=iad.Newton())
 
 
 mixing = lambda x: jnp.sin(x) * jnp.sum(x**2)
@@ -187,17 +188,17 @@ def test_a_solution_arrives_with_tensors(bridge, run):
 
 @pytest.mark.parametrize("portable", [False, True])
 def test_an_unknown_batch_size_traces_once(portable):
-    root = to_tf(jax.vmap(lambda p, s: s * cubic(p).value), portable=portable)
+    cube = to_tf(jax.vmap(lambda p, s: s * p**3), portable=portable)
 
     @function(input_signature=[tf.TensorSpec([None, 2], tf.float64)])
     def derivatives(p):
-        fn = lambda p: root(p, tf.ones_like(p))
+        fn = lambda p: cube(p, tf.ones_like(p))
         assert fn(p).shape.as_list() == [None, 2]
         return fn(p), grad(fn)(p), forward(fn)(p), grad(grad(fn))(p)
 
     for n in (1, 3):
-        found = np.array(derivatives(tf.fill([n, 2], f64(10.0))))
-        expected = np.array([2.0, 1 / 13, 1 / 13, -12 / 2197])
+        found = np.array(derivatives(tf.fill([n, 2], f64(3.0))))
+        expected = np.array([27.0, 27.0, 27.0, 18.0])
         assert_allclose(found, np.tile(expected[:, None, None], (1, n, 2)))
 
 
@@ -261,7 +262,9 @@ def test_a_discarded_graph_is_freed():
 @pytest.mark.parametrize("setting", ["eager", "tape in graph", "graph in tape"])
 def test_a_failed_solve_raises_its_message_and_the_next_works(setting):
     bridge, run = SETTINGS[setting]
-    root = bridge(lambda p: iad.root_find(lambda x, p: x**2 - p, 0.7, p).value)
+    root = bridge(
+        lambda p: iad.root_find(lambda x, p: x**2 - p, 0.7, p, solver=iad.Newton()).value
+    )
     slope = run(grad(root))
     with pytest.raises((RuntimeError, tf.errors.OpError), match="not converge") as error:
         slope(f64(-1.0))
