@@ -93,7 +93,8 @@ def _run_as_kernel(*inputs: Any, jaxpr: Jaxpr) -> list:
             lambda: _run(*replace(blank, filled, xs), jaxpr=jaxpr),
         )
 
-    outputs = call(*(inputs[i] for i in filled))
+    # Nor may it fold a constant argument into the call.
+    outputs = call(*(jax.lax.optimization_barrier(inputs[i]) for i in filled))
     set_xla_metadata(outputs[0], xla_cpu_small_call="true", inlineable="false")
     return outputs
 
