@@ -46,21 +46,20 @@ def apply(
     specs: tuple[Spec, ...] | None = None,
 ) -> Sequence[Tensor]:
     """Run `program` as one differentiable operation. Known `specs` save a look."""
-    operation = Operation(program, hooks)
-    wrt = tuple([i for i, tensor in enumerate(tensors) if tensor.requires_grad])
-    if wrt and torch.is_grad_enabled():
-        passes = program.try_linearize(specs or specs_of(tensors), wrt)
-        if passes is not None:
-            operation = Operation(
-                program, hooks, passes.forward, 0, passes.n_outputs, passes, wrt
-            )
-    if not _is_plain(tensors):
-        return _apply_anywhere(operation, tensors)[: operation.n_outputs]
-    if operation.passes is not None:
-        return _Eager.apply(operation, *tensors)
-    if wrt and torch.is_grad_enabled():
-        return _General.apply(operation, *tensors)
-    return run(program, hooks, tensors)
+    wrt: Indices = ()
+    if torch.is_grad_enabled():
+        wrt = tuple([i for i, tensor in enumerate(tensors) if tensor.requires_grad])
+    plain = _is_plain(tensors)
+    if plain and not wrt:
+        return run(program, hooks, tensors)
+    passes = program.try_linearize(specs or specs_of(tensors), wrt) if wrt else None
+    if passes is None:
+        return _apply_anywhere(Operation(program, hooks), tensors)
+    n = passes.n_outputs
+    operation = Operation(program, hooks, passes.forward, 0, n, passes, wrt)
+    if plain:
+        return _apply_eager(operation, *tensors)
+    return _apply_anywhere(operation, tensors)[:n]
 
 
 def _is_plain(tensors: Sequence[Tensor]) -> bool:
@@ -70,6 +69,7 @@ def _is_plain(tensors: Sequence[Tensor]) -> bool:
         and not _unstable.in_forward_mode()
         and is_direct(tensors)
         and not any(map(_unstable.is_legacy_batched, tensors))
+        and not any(map(_unstable.is_wrapped, tensors))
     )
 
 
@@ -150,14 +150,15 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, operation: Operation, *tensors: Tensor) -> tuple[Tensor, ...]:
-        assert operation.kernel is not None
-        device, n = device_of(tensors), operation.n_outputs
-        arrays = execute(operation.kernel, operation.hooks, tensors, device)
+        passes = operation.passes
+        assert passes is not None
+        device, n = device_of(tensors), passes.n_outputs
+        arrays = execute(passes.forward, operation.hooks, tensors, device)
         # Large residuals become saved tensors, for checkpointing and offloading to
         # manage. Small ones are not worth converting.
         small, large = [], []
-        for array in arrays[n:]:
-            if array.nbytes < LARGE:
+        for array, size in zip(arrays[n:], passes.residual_bytes, strict=True):
+            if size < LARGE:
                 small.append(array)
             else:
                 small.append(None)
@@ -177,6 +178,9 @@ class _Eager(torch.autograd.Function):
         large = iter(saved[n:])
         residuals = [next(large) if array is None else array for array in small]
         return None, *_pull_back(operation, needed, saved[:n], residuals, cotangents)
+
+
+_apply_eager = _unstable.untransformed_apply(_Eager)
 
 
 class _General(torch.autograd.Function):

@@ -4,25 +4,52 @@ The solve is compiled for the shapes alone. Which callable it calls is one of it
 run-time inputs, so a fresh lambda or a changed weight never compiles it again.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from torch import Tensor
 
-from ..._bridge import Exported, Imported, Spec, flatten
+from ..._bridge import Exported, Imported, Native, Spec, flatten
 from ._closure import Closure, Incomplete
 from ._framework import Indices, Torch
 from ._outward import call
+from ._tensors import to_numpy
 
 
 def _dispatch(handle: Tensor, captured: list[Tensor], inputs: list[Tensor]) -> Any:
     return Closure.find(handle)(captured, inputs)
 
 
-class _Pinned(Torch):
+class _Reusing(Torch):
+    """Keeps a closure's last graph, since a Krylov solve asks about one point often."""
+
+    def pullback(
+        self, fn: Native, inputs: Sequence[Any], wrt: Indices, used: Indices, again: bool
+    ) -> Native:
+        build = functools.partial(super().pullback, fn, inputs, wrt, used, again)
+        return build() if again else _reuse(("vjp", fn, wrt, used), inputs, build)
+
+    def pushforward(
+        self, fn: Native, inputs: Sequence[Any], wrt: Indices, used: Indices, again: bool
+    ) -> Native:
+        build = functools.partial(super().pushforward, fn, inputs, wrt, used, again)
+        return build() if again else _reuse(("jvp", fn, wrt, used), inputs, build)
+
+
+def _reuse(key: Any, inputs: Sequence[Tensor], build: Callable[[], Native]) -> Native:
+    closure, point = Closure.find(inputs[0]), [to_numpy(x) for x in reversed(inputs)]
+    last = closure.last_linearisation
+    if not (last and last[0] == key and all(map(np.array_equal, last[1], point))):
+        last = closure.last_linearisation = key, point, build()
+    return last[2]
+
+
+class _Pinned(_Reusing):
     """For a closure with pinned tensors, which cannot stand for a batch of themselves."""
 
     vectorised = False
@@ -56,7 +83,7 @@ class Callback(eqx.Module):
         structs, layout = flatten(
             self.result, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct)
         )
-        imported = Imported(_dispatch, _Pinned() if self.pinned else Torch(), structs)
+        imported = Imported(_dispatch, _Pinned() if self.pinned else _Reusing(), structs)
         return layout.unflatten(imported(self.handle, self.captured, arrays))
 
 
@@ -76,5 +103,5 @@ def solve(
                 raise
         else:
             for closure in closures:
-                closure.settled = True
+                closure.settled, closure.last_linearisation = True, None
             return result

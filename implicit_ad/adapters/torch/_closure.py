@@ -21,11 +21,12 @@ from . import _unstable
 from ._framework import nodes
 from ._random import Draw, default_generators
 from ._swap import Swap
-from ._tensors import CPU, common_device, specs_of, widen
-from ._trees import split
+from ._tensors import common_device, specs_of, widen
+from ._trees import plain_containers, split
 
 _closures: weakref.WeakValueDictionary[int, "Closure"] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 class Incomplete(RuntimeError):
@@ -38,6 +39,8 @@ class Closure:
     Args:
         fn: Maps pytrees of tensors to a pytree of tensors.
         inputs: Arguments at which it can be called, to see what it reads and returns.
+        finish: Checks and converts a result, given the arguments too. It is apart from
+            `fn` because each operation under a `Swap` costs several times as much.
 
     Attributes:
         captured: The outside tensors that carry a derivative or a batch. The solve
@@ -48,13 +51,17 @@ class Closure:
         result: The layout of the function's result.
         out_specs: The specs of the tensors in it.
         settled: Whether the solve has run, so that `captured` can no longer grow.
+        last_linearisation: A derivative's key, point and graph, kept for reuse.
     """
 
-    def __init__(self, fn: Callable[..., Any], inputs: tuple[Any, ...]) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], inputs: tuple[Any, ...], finish: Callable[..., Any]
+    ) -> None:
         self.captured: list[Tensor] = []
         self.pinned: set[int] = set()
         self.settled = False
-        self._fn = fn
+        self.last_linearisation: tuple[Any, list[np.ndarray], Any] | None = None
+        self._fn, self._finish = fn, finish
         self._training = torch.is_grad_enabled()
         self._transformed = _unstable.transforming() or _unstable.in_forward_mode()
         self._autocast = _unstable.any_autocast()
@@ -81,14 +88,16 @@ class Closure:
     @staticmethod
     def find(handle: Tensor) -> "Closure":
         """The closure that made `handle`."""
-        return _closures[int(handle)]
+        return _closures[int(handle.flatten()[0] if handle.ndim else handle)]
 
     def __call__(self, captured: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
         """The function's outputs, with the values `captured` for the captured tensors."""
         if len(captured) < len(self.captured):  # a call after the one that found more
             self._restart_with([], [])
-        pairs = zip(self.captured, captured, strict=True)
-        values = {id(t): value.to(self._known[id(t)][1].device) for t, value in pairs}
+        values = {
+            id(t): value if t.is_cpu else value.to(t.device)
+            for t, value in zip(self.captured, captured, strict=True)
+        }
         value_only = not any(_unstable.unwrap(t).requires_grad for t in captured + inputs)
 
         def replace(tensor: Tensor) -> Tensor:
@@ -122,15 +131,13 @@ class Closure:
         # Copies, since the function may change its input in place.
         inputs = [t.to(self._device, copy=True) for t in inputs]
         mode = Swap(replace, inputs)
-        with contextlib.ExitStack() as stack:
-            if self._draw is not None:
-                stack.enter_context(self._draw.repeated())
-            if self._default_device != CPU:
-                stack.enter_context(self._default_device)
-            with mode:
-                result = self._fn(*self._layout.unflatten(inputs))
-        outputs, layout = split(result)
-        return mode.swap(outputs), layout, mode
+        arguments = self._layout.unflatten(inputs)
+        draw = self._draw.repeated() if self._draw else _NO_CONTEXT
+        with draw, self._default_device or _NO_CONTEXT, mode:
+            result = self._fn(*arguments)
+        outputs, layout = split(plain_containers(result))
+        result = self._finish(layout.unflatten(mode.swap(outputs)), *arguments)
+        return *split(result), mode
 
     def _plain(self, tensor: Tensor) -> Tensor:
         """`tensor`, or its value if it cannot take part in a callback as it is."""

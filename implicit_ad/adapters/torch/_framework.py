@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..._bridge import Framework, Native, Spec
 from ._tensors import describe, from_numpy, to_numpy, torch_dtype
-from ._unstable import FakeTensorMode, in_default_modes
+from ._unstable import FakeTensorMode, in_default_modes, run_backward
 
 Indices = tuple[int, ...]
 
@@ -143,14 +143,7 @@ def _transpose(outputs: list[Tensor], inputs: list[Tensor], again: bool) -> Nati
             given = [c if c.requires_grad else c.detach().requires_grad_() for c in given]
         hooks = [node.register_hook(_graph_check(node)) for node in custom]
         try:
-            gradients = torch.autograd.grad(
-                sources,
-                inputs,
-                given,
-                retain_graph=True,
-                create_graph=again,
-                allow_unused=True,
-            )
+            gradients = run_backward(sources, inputs, given, again)
         finally:
             for hook in hooks:
                 hook.remove()

@@ -12,15 +12,7 @@ from ..._bridge import Imported
 from ._framework import Torch
 from ._random import Draw, default_generators
 from ._tensors import CPU
-
-
-def plain_containers(tree: Any) -> Any:
-    """`tree` with tuples for what `torch.sort` and the like return, unknown to JAX."""
-    if isinstance(tree, torch.Tensor):
-        return tree
-    return jax.tree.map(
-        lambda x: tuple(x) if type(x).__module__ == "torch.return_types" else x, tree
-    )
+from ._trees import plain_containers
 
 
 def _device_of(fn: Any) -> torch.device:

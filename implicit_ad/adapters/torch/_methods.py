@@ -50,9 +50,8 @@ def refuse_others(options: Collection[str], allowed: Collection[str], user: str)
     """Raise, by name, on the options that `user` cannot honour."""
     if others := [name for name in options if name not in allowed]:
         accepted = f" It takes: {', '.join(allowed)}." if allowed else ""
-        raise ValueError(
-            f"{user} does not support the option {', '.join(map(repr, others))}.{accepted}"
-        )
+        names = ", ".join(map(repr, others))
+        raise ValueError(f"{user} does not support the option {names}.{accepted}")
 
 
 def keywords(

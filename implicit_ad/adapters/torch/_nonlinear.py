@@ -14,7 +14,6 @@ import implicit_ad as iad
 from ..._bridge import Exported
 from ._callback import Callback, solve
 from ._closure import Closure
-from ._inward import plain_containers
 from ._outward import eager, export
 from ._swap import swapped
 from ._tensors import as_state, constant, torch_dtype
@@ -89,7 +88,9 @@ def _solve(
     tensors, layout = split(jax.tree.map(_from_array, args))
 
     def bound(y: Any) -> Any:
-        result = plain_containers(fn(y, layout.unflatten(swapped(tensors))))
+        return fn(y, layout.unflatten(swapped(tensors)))
+
+    def checked(result: Any, y: Any) -> Any:
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError("With `has_aux=True`, `fn` must return a pair (value, aux).")
         for leaf in jax.tree.leaves(result[0] if has_aux else result) or [None]:
@@ -101,7 +102,7 @@ def _solve(
 
     y0 = as_state(y0, tensors)
     while True:
-        closure = Closure(bound, (y0,))
+        closure = Closure(bound, (y0,), checked)
         wider = _promote(y0, closure, has_aux)
         if wider is None:
             return solve(exported, [closure], y0, **options)

@@ -72,10 +72,10 @@ def odeint(
         tensor([1.0000, 0.3679])
     """
     name, options = method_name(method), given(options)
-    field, y0, t = _prepare(func, y0, t)
+    y0, t = _prepare(func, y0, t)
     if name in FORMULAS and event_fn is None:
         refuse_others(ours, (), f"The fixed-grid method {name!r}")
-        return _on_grid(func, field, y0, t, name, options, recompute=False)
+        return _on_grid(func, y0, t, name, options, recompute=False)
     settings = keywords(name, rtol, atol, options)
     if "solver" in ours and method is None:
         refuse_others(
@@ -87,7 +87,7 @@ def odeint(
             f"`{twice.pop()}` is given twice: as a keyword, and by `method` or `options`."
         )
     refuse_others(ours.keys() & {"dense"}, (), "`odeint`, which returns only the states,")
-    return _in_jax(field, y0, t, event_fn, **settings, **ours)
+    return _in_jax(func, y0, t, event_fn, **settings, **ours)
 
 
 @eager
@@ -137,8 +137,8 @@ def odeint_adjoint(
         if name not in FORMULAS or event_fn is not None:
             return odeint(func, y0, t, event_fn=event_fn, **forward, **ours)
         refuse_others(ours, (), f"The fixed-grid method {name!r}")
-        field, y0, t = _prepare(func, y0, t)
-        return _on_grid(func, field, y0, t, name, given(options), recompute=True)
+        y0, t = _prepare(func, y0, t)
+        return _on_grid(func, y0, t, name, given(options), recompute=True)
     refuse_others(ours.keys() & {"adjoint"}, (), "`odeint_adjoint`, unlike `odeint`,")
     seminorm = backward.get("norm") == "seminorm" and bool(backward.pop("norm"))
     settings: dict[str, Any] = {}
@@ -179,7 +179,7 @@ def odeint_event(
         func: As for `odeint`.
         y0: As for `odeint`.
         t0: The starting time.
-        event_fn: Returns a real tensor. The first of its entries to cross zero ends the solve.
+        event_fn: Returns a real tensor, whose first entry to cross zero ends the solve.
         reverse_time: Whether to go backwards from `t0`.
         odeint_interface: `odeint` or `odeint_adjoint`, to which `kwargs` go.
 
@@ -209,8 +209,8 @@ def _as_times(t: Any, y0: Any) -> Tensor:
     return t.to(common_device(split(y0)[0]))
 
 
-def _prepare(func: Any, y0: Any, t: Any) -> tuple[Field, Any, Tensor]:
-    """A field whose result is exactly like `y0`, and checked tensors."""
+def _prepare(func: Any, y0: Any, t: Any) -> tuple[Any, Tensor]:
+    """Check the arguments, and return `y0` and `t` as tensors on one device."""
     if not callable(func):
         raise TypeError(f"`func` must be a function, but is a {type(func).__name__}.")
     hooks = [f"callback_{name}" for name in ("step", "accept_step", "reject_step")]
@@ -224,39 +224,44 @@ def _prepare(func: Any, y0: Any, t: Any) -> tuple[Field, Any, Tensor]:
         raise ValueError(
             f"`t` must be one-dimensional times, but has shape {tuple(t.shape)}."
         )
-    real = _real_dtype(y0)
-    return lambda t, y: _like(func(t.to(real), y), y, "`func`"), y0, t
+    return y0, t
 
 
-def _like(result: Any, y: Any, source: str) -> Any:
-    """`result` with the structure and the dtypes of `y`."""
+def _like_state(result: Any, t: Tensor, y: Any, source: str = "`func`") -> Any:
+    """`result` with the structure, the shapes and the dtypes of `y`."""
     states, treedef = jax.tree.flatten(y)
     found = jax.tree.leaves(result)
-    fits = len(found) == len(states) and all(
-        isinstance(a, Tensor)
-        and a.numel() == b.numel()
-        and a.squeeze().shape == b.squeeze().shape
-        for a, b in zip(found, states, strict=True)
-    )
-    if not fits:
-        show = lambda xs: [
-            tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in xs
-        ]
-        raise ValueError(
-            f"{source} must return tensors shaped like `y0`, {show(states)}, but returned "
-            f"{show(found)}."
+
+    def conform(part: Any, state: Tensor) -> Tensor:
+        if not isinstance(part, Tensor):
+            raise mismatch()
+        if part.shape != state.shape:
+            if part.squeeze().shape != state.squeeze().shape:
+                raise mismatch()
+            part = part.reshape(state.shape)
+        if part.dtype == state.dtype:
+            return part
+        if part.is_complex() and not state.is_complex():
+            raise TypeError(f"{source} returned complex values, so `y0` must be complex.")
+        return part.to(state.dtype)
+
+    def mismatch() -> ValueError:
+        expected, got = (
+            [tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in xs]
+            for xs in (states, found)
         )
-    if any(
-        a.is_complex() and not b.is_complex() for a, b in zip(found, states, strict=True)
-    ):
-        raise TypeError(f"{source} returned a complex tensor, so `y0` must be complex.")
-    pairs = zip(found, states, strict=True)
-    return treedef.unflatten([a.reshape(b.shape).to(b.dtype) for a, b in pairs])
+        return ValueError(
+            f"{source} must return tensors shaped like `y0`, {expected}, but returned "
+            f"{got}."
+        )
+
+    if len(found) != len(states):
+        raise mismatch()
+    return treedef.unflatten(map(conform, found, states))
 
 
 def _on_grid(
     func: Field,
-    field: Field,
     y0: Any,
     t: Tensor,
     method: str,
@@ -279,9 +284,13 @@ def _on_grid(
     parts, layout = split(y0)
 
     def ravel(y: Any) -> Tensor:
+        if isinstance(y, Tensor):
+            return y.reshape(-1)
         return torch.cat([x.reshape(-1) for x in split(y)[0]])
 
     def unravel(flat: Tensor) -> Any:
+        if isinstance(y0, Tensor):
+            return flat.reshape(flat.shape[:-1] + y0.shape)
         pieces = zip(flat.split([x.numel() for x in parts], -1), parts, strict=True)
         return layout.unflatten(
             (p if x.is_complex() else p.real)
@@ -291,7 +300,8 @@ def _on_grid(
         )
 
     def rate(t: Tensor, y: Tensor) -> Tensor:
-        return ravel(field(t, unravel(y)))
+        state = unravel(y)
+        return ravel(_like_state(func(t.to(y.dtype.to_real()), state), t, state))
 
     def step(t: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
         slope = rate(t, y)
@@ -305,7 +315,7 @@ def _on_grid(
 
 
 def _in_jax(
-    field: Field,
+    func: Field,
     y0: Any,
     t: Tensor,
     event_fn: Field | None,
@@ -316,22 +326,22 @@ def _in_jax(
     if event_fn is not None and len(t) != 2:
         raise ValueError(f"With `event_fn`, `t` must hold two times, but holds {len(t)}.")
     start = torch.as_tensor(options.get("t0", t[0])).to(t.device, _real_dtype(y0))
-    closures = [Closure(field, (start, y0))]
+    closures = [Closure(func, (start, y0), _like_state)]
     tensors, layout = split(args)
 
-    def number(fn: Any, like_y: bool = False) -> int:
+    def number(fn: Any, finish: Any = lambda result, t, y: result) -> int:
         def bound(t: Tensor, y: Any) -> Any:
-            result = fn(t, y, layout.unflatten(swapped(tensors)))
-            return _like(result, y, "An event's `reset`") if like_y else result
+            return fn(t, y, layout.unflatten(swapped(tensors)))
 
-        closures.append(Closure(bound, (start, y0)))
+        closures.append(Closure(bound, (start, y0), finish))
         return len(closures) - 1
 
+    like_reset = functools.partial(_like_state, source="An event's `reset`")
     numbered = [
         dataclasses.replace(
             event,
             condition=number(event.condition),
-            reset=event.reset and number(event.reset, like_y=True),
+            reset=event.reset and number(event.reset, like_reset),
         )
         for event in ([events] if isinstance(events, iad.Event) else events)
     ]

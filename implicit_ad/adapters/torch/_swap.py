@@ -31,8 +31,8 @@ class Swap(TorchFunctionMode):
         self.generators: list[Generator] = []
         self._replace = replace
         self._replacements: dict[int, Tensor] = {}
-        # An outside tensor outlives the call, so no id in here can become its id.
-        self._inside = set(map(id, inputs))
+        # Holding each tensor keeps its id from passing to another.
+        self._inside = {id(tensor): tensor for tensor in inputs}
 
     def made(self, tensor: Tensor) -> bool:
         """Whether `tensor` is known to be from inside."""
@@ -49,7 +49,7 @@ class Swap(TorchFunctionMode):
                 return value
             self.met.append(value)
             replacement = self._replacements[id(value)] = self._replace(value)
-            self._inside.add(id(replacement))
+            self._inside[id(replacement)] = replacement
             return replacement
         if kind is tuple or kind is list:
             return kind(map(self.swap, value))
@@ -65,9 +65,9 @@ class Swap(TorchFunctionMode):
         named = {key: self.swap(value) for key, value in kwargs.items()} if kwargs else {}
         result = func(*map(self.swap, args), **named)
         if isinstance(result, Tensor):
-            self._inside.add(id(result))
+            self._inside[id(result)] = result
         elif isinstance(result, tuple | list):
-            self._inside.update(map(id, result))
+            self._inside.update((id(part), part) for part in result)
         return result
 
 

@@ -108,10 +108,11 @@ def common_device(tensors: Sequence[Tensor]) -> torch.device:
 
 def prepare(tensors: list[Tensor]) -> list[Tensor]:
     """Bring an operation's inputs to one device."""
-    if all(t.is_cpu for t in tensors):
-        return tensors
-    device = common_device(tensors)
-    return [t.to(device) for t in tensors]
+    for tensor in tensors:
+        if not tensor.is_cpu:
+            device = common_device(tensors)
+            return [t.to(device) for t in tensors]
+    return tensors
 
 
 def as_state(y0: Any, others: Sequence[Tensor]) -> Any:
@@ -177,10 +178,7 @@ def to_jax(tensor: Tensor, x64: bool) -> Any:
 
 def from_jax(array: jax.Array, device: torch.device) -> Tensor:
     """A program's result as a tensor, which takes over its memory if it is large."""
-    if device.type != "cpu":
-        torch_dtype(array.dtype)
-        return torch.from_dlpack(array).to(device)
-    if array.nbytes < LARGE:
-        return from_numpy(np.asarray(array).copy())
-    torch_dtype(array.dtype)
-    return torch.from_dlpack(array)
+    if device == CPU and (view := np.asarray(array)).nbytes < LARGE:
+        return from_numpy(view.copy())
+    torch_dtype(array.dtype)  # for its error
+    return torch.from_dlpack(array).to(device)

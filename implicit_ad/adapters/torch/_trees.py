@@ -28,6 +28,15 @@ def split(tree: Any) -> tuple[list[Tensor], Layout]:
     return flatten(tree, lambda leaf: isinstance(leaf, Tensor))
 
 
+def plain_containers(tree: Any) -> Any:
+    """`tree` with tuples for what `torch.sort` and the like return, unknown to JAX."""
+    if isinstance(tree, Tensor):
+        return tree
+    return jax.tree.map(
+        lambda x: tuple(x) if type(x).__module__ == "torch.return_types" else x, tree
+    )
+
+
 def register_containers(tree: Any) -> None:
     """Let `torch.func` see inside the classes in `tree` that only JAX knows."""
     for leaf in pytree.tree_leaves(tree):

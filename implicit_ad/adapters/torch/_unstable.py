@@ -36,6 +36,20 @@ def nonstrict_trace(fn: Callable[..., Any]) -> Callable[..., Any]:
     return torch._dynamo.nonstrict_trace(fn)
 
 
+def untransformed_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without its checks for `torch.func`, which cost microseconds."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def run_backward(
+    outputs: list[Tensor], inputs: list[Tensor], cotangents: list[Tensor], graph: bool
+) -> tuple[Tensor | None, ...]:
+    """`torch.autograd.grad` on a retained graph, without its slow checks of arguments."""
+    return torch.autograd.graph._engine_run_backward(
+        tuple(outputs), tuple(cotangents), True, graph, tuple(inputs), True, False
+    )
+
+
 def in_forward_mode() -> bool:
     """Whether dual tensors may exist."""
     return forward_ad._current_level >= 0
@@ -47,9 +61,9 @@ def has_tangent(tensor: Tensor) -> bool:
         return forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def default_device() -> torch.device:
-    """`torch.get_default_device()`, which is a function mode's to set, but quickly."""
-    return torch.get_default_device() if in_function_mode() else torch.device("cpu")
+def default_device() -> torch.device | None:
+    """The default device, if a function mode may have changed it on this thread."""
+    return torch.get_default_device() if in_function_mode() else None
 
 
 def intercepting() -> bool:

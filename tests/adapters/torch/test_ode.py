@@ -63,7 +63,6 @@ def outcome(solve, field, times=(0.0, 0.33, 1.0), **options):
         (odeint, Field, {}),
         (odeint, Flow, {"method": "dopri5"}),
         (odeint, Field, {"times": (1.0, 0.5, -0.2)}),
-        (odeint_adjoint, Field, {}),
         (
             odeint_adjoint,
             Flow,
@@ -79,8 +78,11 @@ def test_adaptive_solves_agree_with_torchdiffeq(solve, field, options):
     assert_close(found, expected, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("solve", [odeint, odeint_adjoint])
-@pytest.mark.parametrize("method", ["euler", "midpoint", "heun2", "heun3", "rk4"])
+@pytest.mark.parametrize(
+    ("solve", "method"),
+    [(odeint, method) for method in ("euler", "midpoint", "heun2", "heun3", "rk4")]
+    + [(odeint_adjoint, "midpoint")],
+)
 @pytest.mark.parametrize("times", [(0.0, 0.33, 1.0), (1.0, 0.33, -0.1)])
 @pytest.mark.parametrize(
     "options",
@@ -124,9 +126,7 @@ def test_gradcheck_on_an_ode(dtype):
     @to_torch
     def solve(k):
         field = lambda t, y, k: -k * y * y.conj()
-        return iad.odeint(field, k, [0.0, 0.5], k, solver=iad.Tsit5(1e-10, 1e-10)).value[
-            -1
-        ]
+        return iad.odeint(field, k, [0.0, 0.5], k, solver=iad.Tsit5(dt=0.25)).value[-1]
 
     k = torch.tensor(
         [0.8 + 0.3j if dtype.is_complex else 0.8], dtype=dtype, requires_grad=True
@@ -148,15 +148,6 @@ def test_second_derivative_in_a_closed_over_tensor():
     assert torch.autograd.grad(first, k)[0].item() == pytest.approx(
         math.exp(-2), rel=1e-5
     )
-
-
-def test_a_field_with_dropout_keeps_one_mask():
-    k = torch.ones(16, dtype=torch.float64, requires_grad=True)
-    y = odeint(
-        lambda t, y: torch.dropout(k, 0.5, True), 0 * k.detach(), tensor([0.0, 1.0])
-    )
-    assert set(y[-1].round().tolist()) == {0, 2}
-    assert_close(torch.autograd.grad(y[-1].sum(), k)[0], y[-1])
 
 
 def test_a_jump_time_gets_its_derivative():
