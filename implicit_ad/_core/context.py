@@ -13,3 +13,7 @@ quiet = jax.make_user_context(default_value=False)
 
 # Solves use neither LAPACK nor a host solver, so that the program is plain StableHLO.
 portable = jax.make_user_context(default_value=False)
+
+# Inside a solve on a mesh, the axes of a `shard_map` over which its unknowns are spread,
+# so that a norm must sum over them. It is `None` outside one, and in a user's function.
+spanned = jax.make_user_context(default_value=None)

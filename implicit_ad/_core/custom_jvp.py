@@ -8,6 +8,7 @@ from typing import Any
 import equinox as eqx
 import jax
 
+from .context import spanned
 from .sealing import sealed
 from .trees import is_tracer
 
@@ -69,9 +70,12 @@ class fixed_custom_jvp:
                 merged.insert(i, arg)
             return self._fn(*merged)
 
+        span = spanned.value
+
         def call_jvp(primals: tuple, tangents: tuple) -> Any:
             nondiff = eqx.combine(jax.lax.stop_gradient(primals[0]), rest)
-            return rule(*nondiff, primals[1:], tangents[1:])
+            with spanned(span):
+                return rule(*nondiff, primals[1:], tangents[1:])
 
         call.defjvp(call_jvp, symbolic_zeros=self._symbolic_zeros)
         primals = [arg for i, arg in enumerate(args) if i not in positions]

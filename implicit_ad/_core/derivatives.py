@@ -21,6 +21,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from .context import spanned
+from .devices import sum_over_span
 from .failure import OnFailure, raise_on
 from .results import Code, first_failure
 from .trees import stop_gradient
@@ -91,6 +93,7 @@ class _Form:
     results: tuple[tuple[int, ShapedArray], ...]  # Which outputs, or which gradients.
     roles: tuple[_Role, ...] = ()
     batch: tuple[int, ...] = ()
+    span: Any = dataclasses.field(default_factory=lambda: spanned.value)
 
     def __repr__(self) -> str:
         return type(self.static).__name__
@@ -106,7 +109,8 @@ def _evaluate(*arrays: Array, form: _Form) -> list[Array]:
     for level, size in reversed(list(enumerate(form.batch))):
         axes = tuple(0 if role.batched[level] else None for role in form.roles)
         fn = jax.vmap(fn, axes, axis_size=size)
-    return fn(*arrays)
+    with spanned(form.span):
+        return fn(*arrays)
 
 
 def _evaluate_member(form: _Form, *arrays: Array) -> list[Array]:
@@ -117,7 +121,9 @@ def _evaluate_member(form: _Form, *arrays: Array) -> list[Array]:
         return list(slots[_VALUE].values())
     data, point = list(slots.pop(_DATA).values()), list(slots.pop(_POINT).values())
     rules = eqx.combine(jax.tree.unflatten(form.treedef, data), form.static)
-    nonzero = lambda slot: jnp.stack([(x != 0).any() for x in slot.values()]).any()
+    nonzero = lambda slot: (
+        sum_over_span(jnp.stack([(x != 0).any() for x in slot.values()]).sum()) > 0
+    )
     needed = jnp.stack([nonzero(slot) for slot in slots.values()]).all()
     given = _finite([x for slot in slots.values() for x in slot.values()])
 

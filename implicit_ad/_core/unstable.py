@@ -2,10 +2,19 @@
 
 from typing import Any
 
+import jax
 from equinox.internal import unvmap_any, unvmap_max
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, jaxprs_in_params
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    Literal,
+    Primitive,
+    jaxprs_in_params,
+    set_current_trace,
+    take_current_trace,
+)
 from jax.interpreters import ad, batching, mlir
 from jaxlib.xla_client import make_cpu_client
 
@@ -24,10 +33,14 @@ __all__ = [
     "lowering_target",
     "jaxprs_in_params",
     "mlir",
+    "set_current_trace",
     "set_xla_metadata",
+    "take_current_trace",
     "unvmap_any",
     "unvmap_max",
+    "varying_axes",
     "with_inputs",
+    "with_varying_axes",
 ]
 
 
@@ -42,3 +55,17 @@ def lowering_target(ctx: Any) -> tuple[tuple[str, ...], bool, bool]:
     module = ctx.module_context
     alone = getattr(module.axis_context, "num_devices", None) == 1
     return tuple(module.platforms), alone, module.lowering_parameters.for_export
+
+
+def varying_axes(x: Any) -> frozenset:
+    """The axes of a `shard_map` over which an array, or one of this type, varies."""
+    aval = x if isinstance(x, ShapedArray) else jax.typeof(x)
+    return frozenset(aval.manual_axis_type.varying)
+
+
+def with_varying_axes(aval: Any, axes: frozenset) -> ShapedArray:
+    """That type, but varying over `axes`."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if aval.sharding.mesh.empty:
+        aval = aval.update(sharding=aval.sharding.update(mesh=mesh))
+    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=axes))

@@ -3,6 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Inexact
 
+from .devices import max_over_span, place_in_span, sum_over_span
+
 Vector = Inexact[Array, " n"]
 Scalar = Float[Array, ""]
 Flag = Bool[Array, ""]
@@ -11,11 +13,11 @@ _MAX_FUSED_PRODUCT = 2048
 
 
 def dot(a: Vector, b: Vector) -> Inexact[Array, ""]:
-    return jnp.sum(jnp.conj(a) * b)
+    return sum_over_span(jnp.sum(jnp.conj(a) * b))
 
 
 def max_norm(x: Vector) -> Scalar:
-    return jnp.max(jnp.abs(x), initial=0)
+    return max_over_span(jnp.max(jnp.abs(x), initial=0))
 
 
 def norm(x: Vector) -> Scalar:
@@ -30,11 +32,20 @@ def length(x: Vector) -> Scalar:
 
 
 def rms(x: Vector) -> Scalar:
-    return norm(x) / max(x.size, 1) ** 0.5
+    return norm(x) / max(x.size * place_in_span()[1], 1) ** 0.5
 
 
 def all_finite(x: Array) -> Flag:
-    return jnp.all(jnp.isfinite(x))
+    return everywhere(jnp.isfinite(x))
+
+
+def everywhere(mask: Bool[Array, "..."]) -> Flag:
+    here = jnp.all(mask)
+    return here if place_in_span()[1] == 1 else sum_over_span((~here).astype(int)) == 0
+
+
+def any_of(mask: Bool[Array, " n"]) -> Flag:
+    return ~everywhere(~mask)
 
 
 def nonzero_or_one(x: Array) -> Array:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Inexact, PyTree
 
+from .._core.devices import with_plain_arrays
 from .._core.layout import Layout
 from .._core.results import Code
 from .._core.vectors import Flag, Vector
@@ -143,4 +144,5 @@ def linear_solve(
 
         return solve
 
+    matvec = with_plain_arrays(matvec, b)
     return jax.lax.custom_linear_solve(matvec, b, solver(False), solver(True))

@@ -5,7 +5,7 @@ from typing import Any
 
 import lineax as lx
 
-from .._core.context import portable
+from .._core.context import portable, spanned
 from .backend import Backend, System
 from .dense import DenseLU
 from .hybrid import Hybrid
@@ -35,6 +35,11 @@ def choose(linear_solver: Any, system: System) -> Backend:
     """Set up `linear_solver` for `system`. Call this at the entry point of a solve."""
     if isinstance(linear_solver, Backend):
         return linear_solver
+    if spanned.value and not isinstance(linear_solver, Krylov | None):
+        raise ValueError(
+            "The unknowns of this solve span the devices of a `shard_map`, so its "
+            "`linear_solver` must be None or `Krylov(...)`."
+        )
     if isinstance(linear_solver, lx.AbstractLinearSolver):
         if not is_matrix_free(linear_solver):
             _refuse_if_too_large(system)
@@ -53,9 +58,9 @@ def choose(linear_solver: Any, system: System) -> Backend:
 
 def _automatic(system: System) -> Backend:
     n = system.y.size
-    if n <= _MAX_DENSE:
+    if n <= _MAX_DENSE and not spanned.value:
         return _dense(system)
-    if on_many_devices(system):
+    if spanned.value or on_many_devices(system):
         return Iterative.of(Krylov(), system)
     if (pattern := _worthwhile_pattern(system)) is not None:
         return Sparse.of(pattern, system, elsewhere=_matrix_free(system))

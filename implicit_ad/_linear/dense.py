@@ -5,11 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.linalg
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Inexact
 
 from .._core.vectors import Flag, Vector, max_norm, nonzero_or_one
 from .backend import Backend, Factors, Matvec, Operator
+from .batches import in_turn
 
 Matrix = Inexact[Array, "n n"]
 
@@ -64,15 +65,21 @@ class DenseLU(Equilibrated):
     name = "dense"
 
     def decompose(self, matrix: Matrix) -> tuple[Any, Vector]:
-        lu, _, permutation = jax.lax.linalg.lu(matrix)
+        lu, _, permutation = in_turn(jax.lax.linalg.lu, matrix)
         return (lu, permutation), jnp.diagonal(lu)
 
     def substitute(self, decomposition: Any, b: Vector, transpose: bool) -> Vector:
         lu, permutation = decomposition
-        solve = lambda b, **how: jax.scipy.linalg.solve_triangular(
-            lu, b, trans=int(transpose), **how
-        )
         if not transpose:
-            return solve(solve(b[permutation], lower=True, unit_diagonal=True))
-        x = solve(solve(b), lower=True, unit_diagonal=True)
+            return in_turn(_substitute, lu, b[permutation])
+        x = in_turn(_substitute_transposed, lu, b)
         return jnp.zeros_like(x).at[permutation].set(x, unique_indices=True)
+
+
+def _substitute(lu: Matrix, b: Vector) -> Vector:
+    return solve_triangular(lu, solve_triangular(lu, b, lower=True, unit_diagonal=True))
+
+
+def _substitute_transposed(lu: Matrix, b: Vector) -> Vector:
+    z = solve_triangular(lu, b, trans=1)
+    return solve_triangular(lu, z, trans=1, lower=True, unit_diagonal=True)

@@ -1,17 +1,16 @@
 """Krylov iterations on a budget, with a dense factorisation in reserve."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
 
 from .._core.tracing import trace
 from .._core.unstable import unvmap_any
 from .._core.vectors import Flag, Vector, all_finite
 from .backend import Backend, Factors, Matvec, Operator, System
+from .batches import in_turn
 from .krylov import Iterative, Krylov
 
 # The budget is about what the factorisation would cost.
@@ -55,44 +54,14 @@ class Hybrid(Backend):
         rtol: Any = None,
     ) -> tuple[Vector, Flag]:
         x, ok = self.iterative.solve(factors, matvec, b, transpose=transpose, rtol=rtol)
-        product = trace(lambda _, v: matvec(v), None, b)
-
-        def factorise_and_solve(consts: list[Array], b: Vector) -> tuple[Vector, Flag]:
-            operator = Operator(product.with_consts(consts), b, ())
-            dense = self.reserve.factorise(operator)
-            return self.reserve.solve(dense, operator.matvec, b)[0], ~dense.singular
-
         needed = ~ok & ~factors.singular & all_finite(b)
-        exact, regular = _if_needed(factorise_and_solve)(needed, product.consts, b)
+        product = trace(lambda _, v: matvec(v), None, b)
+        exact, regular = in_turn(self._if_needed, product, needed, b, always=True)
         return jnp.where(needed, exact, x), ok | (needed & regular)
 
+    def _if_needed(self, matvec: Matvec, needed: Flag, b: Vector) -> tuple[Vector, Flag]:
+        def solve() -> tuple[Vector, Flag]:
+            dense = self.reserve.factorise(Operator(matvec, b, ()))
+            return self.reserve.solve(dense, matvec, b)[0], ~dense.singular
 
-def _if_needed(solve: Callable) -> Callable:
-    """`solve(consts, b)`, run only if `needed`, for one matrix of a batch at a time."""
-
-    def skip(consts: list[Array], b: Vector) -> tuple[Vector, Flag]:
-        return b, all_finite(b)
-
-    def run(needed: Flag, consts: list[Array], b: Vector) -> tuple[Vector, Flag]:
-        return jax.lax.cond(unvmap_any(needed), solve, skip, consts, b)
-
-    return _matrices_in_turn(run)
-
-
-def _matrices_in_turn(run: Callable) -> Callable:
-    wrapped = jax.custom_batching.custom_vmap(run)
-
-    @wrapped.def_vmap
-    def rule(size: int, batched: list, *inputs: Any) -> tuple:
-        if not any(batched[1]):
-            axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
-            shared = _matrices_in_turn(jax.vmap(run, in_axes=axes, axis_size=size))
-            return shared(*inputs), (True, True)
-
-        def member(i: Array) -> tuple[Vector, Flag]:
-            pick = lambda flag, x: x[i] if flag else x
-            return wrapped(*jax.tree.map(pick, tuple(batched), inputs))
-
-        return jax.lax.map(member, jnp.arange(size)), (True, True)
-
-    return wrapped
+        return jax.lax.cond(unvmap_any(needed), solve, lambda: (b, needed))

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from .._core.devices import place_in_span
 from .._core.tracing import Traced
 from .._core.trees import is_tracer
 from .._core.vectors import Flag, Scalar, Vector, all_finite, max_norm, norm
@@ -176,4 +177,5 @@ class Iterative(Backend):
 
 
 def _default_steps(n: int) -> int:
-    return max(_MIN_STEPS, min(_MAX_STEPS, _STEPS_PER_UNKNOWN * n))
+    steps = _STEPS_PER_UNKNOWN * n * place_in_span()[1]
+    return max(_MIN_STEPS, min(_MAX_STEPS, steps))

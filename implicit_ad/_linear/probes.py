@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._core.devices import place_in_span
 from .._core.vectors import Flag, Vector, dot, max_norm, nonzero_or_one, norm
 from .backend import Matvec
 
@@ -18,7 +19,8 @@ _ASYMMETRY_IN_EPS = 100
 
 def noise(like: Vector, seed: Any) -> Vector:
     """A fixed pseudo-random vector, whose entries have magnitudes from 0.5 to 1.5."""
-    bits = jnp.arange(like.size, dtype=jnp.uint32)
+    offset = jnp.asarray(place_in_span()[0]).astype(jnp.uint32) * jnp.uint32(like.size)
+    bits = jnp.arange(like.size, dtype=jnp.uint32) + offset
     bits += (jnp.asarray(seed).astype(jnp.uint32) + 1) * jnp.uint32(0x9E3779B9)
     for multiplier in (0x85EBCA6B, 0xC2B2AE35, 1):
         bits = (bits ^ (bits >> 15)) * jnp.uint32(multiplier)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from .._core.devices import place_in_span
 from .._core.unstable import unvmap_any
 from .._core.vectors import Flag, Scalar, Vector, max_norm, nonzero_or_one, norm
 from .backend import Matvec
@@ -92,7 +93,7 @@ def _cycle(
     matrix: Scaled, state: _Restart, target: Scalar, budget: Array
 ) -> tuple[Cycle, Flag]:
     """A correction to `state.x`, and whether it came from conjugate gradients."""
-    weights, n = matrix.weights, state.x.size
+    weights, n = matrix.weights, state.x.size * place_in_span()[1]
 
     def minimal() -> Cycle:
         size = min(n, max(_MIN_BASIS, min(_MAX_BASIS, _BASIS_ENTRIES // n)))

@@ -5,11 +5,13 @@ from typing import Any
 
 from jaxtyping import PyTree
 
+from .._core.sharding import on_any_mesh
 from .._core.solution import Solution
 from .problem import Fit, FixedPoint, Minimum, Problem
 from .solve import Options, solve
 
 
+@on_any_mesh()
 def root_find(
     fn: Callable,
     y0: PyTree,
@@ -57,6 +59,7 @@ def root_find(
     return solve(Problem, fn, y0, args, options, throw)
 
 
+@on_any_mesh()
 def fixed_point(
     fn: Callable,
     y0: PyTree,
@@ -103,6 +106,7 @@ def fixed_point(
     return solve(FixedPoint, fn, y0, args, options, throw)
 
 
+@on_any_mesh(objective=True)
 def minimise(
     fn: Callable,
     y0: PyTree,
@@ -149,6 +153,7 @@ def minimise(
     return solve(Minimum, fn, y0, args, options, throw)
 
 
+@on_any_mesh()
 def least_squares(
     fn: Callable,
     y0: PyTree,

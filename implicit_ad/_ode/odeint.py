@@ -12,6 +12,7 @@ from .._core.extras import require
 from .._core.failure import OnFailure
 from .._core.layout import Layout
 from .._core.results import Code, first_failure
+from .._core.sharding import on_any_mesh
 from .._core.solution import Solution
 from .._core.trees import stop_gradient
 from .adjoints.base import AbstractODEAdjoint
@@ -25,6 +26,7 @@ from .steppers.base import AbstractStepper
 _MAX_DENSE_BYTES = 8e9
 
 
+@on_any_mesh(time=True)
 def odeint(
     field: Callable,
     y0: PyTree,

@@ -14,6 +14,7 @@ from .._core.derivatives import attach
 from .._core.failure import OnFailure, differentiate_if
 from .._core.layout import Layout
 from .._core.results import Code, Result
+from .._core.sharding import on_any_mesh
 from .._core.solution import Solution
 from .._core.trees import floats, partial_jvp, stop_gradient, without_zeros
 from .._core.vectors import Flag, Scalar, Vector, max_norm
@@ -35,6 +36,7 @@ from .steppers.base import AbstractStepper
 _FORGOTTEN = 1e-5
 
 
+@on_any_mesh(time=True)
 def steady_state(
     field: Callable,
     y0: PyTree,

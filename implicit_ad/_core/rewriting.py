@@ -1,0 +1,86 @@
+"""Running a user's traced function so that it moves no data that the user did not."""
+
+from typing import Any
+
+import jax
+from jaxtyping import Array
+
+from .devices import Explicit, retype_p
+from .tracing import equations
+from .unstable import ClosedJaxpr, Jaxpr, Literal, eval_jaxpr, varying_axes, with_inputs
+
+
+def without_sums(x: Any, axes: frozenset) -> Any:
+    """A jaxpr whose transpose does not sum a shared array's cotangents over `axes`.
+
+    The boundary does that once. Here it would be inside a loop, whose length differs
+    from one device to the next.
+    """
+    if isinstance(x, tuple):
+        items = [without_sums(item, axes) for item in x]
+        return type(x)(*items) if hasattr(x, "_fields") else tuple(items)
+    if not isinstance(x, Jaxpr | ClosedJaxpr):
+        return x
+    if getattr(x, "jaxpr", x) is not x:
+        return x.replace(jaxpr=without_sums(x.jaxpr, axes))  # type: ignore[union-attr]
+    return x.replace(eqns=[_without_sum(eqn, axes) for eqn in x.eqns])
+
+
+def _without_sum(eqn: Any, axes: frozenset) -> Any:
+    name = eqn.primitive.name
+    copied = set(eqn.params["axes"]) if name == "pvary" else set()
+    inputs = [v for v in eqn.invars if not isinstance(v, Literal)]
+    mixed = len({bool(varying_axes(v.aval) & axes) for v in inputs}) > 1
+    if (copied & axes and copied - axes) or (name.startswith("custom_") and mixed):
+        raise ValueError(
+            "Under `shard_map`, this function closes over an array that the devices "
+            "share, and uses it in a way that cannot be followed. Pass it in `args`."
+        )
+    if copied & axes:
+        varying = varying_axes(eqn.outvars[0].aval)
+        return eqn.replace(primitive=retype_p, params={"axes": varying})
+    params = {
+        k: without_sums(v, axes) if _has_code(v) else v for k, v in eqn.params.items()
+    }
+    return eqn.replace(params=params)
+
+
+def _has_code(x: Any) -> bool:
+    return any(True for _ in equations(x))
+
+
+def run_plain(closed: Any, boundary: Explicit, *inputs: Array) -> list[Array]:
+    """A jaxpr that was traced on an explicit mesh, but splits nothing, on plain arrays.
+
+    Its types say that each array is whole. Under an outer `vmap` they would say so of
+    the batch too, and gather it.
+    """
+    jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
+    read = lambda v: v.val if isinstance(v, Literal) else values[v]
+    for eqn in jaxpr.eqns:
+        operands = [read(v) for v in eqn.invars]
+        if eqn.primitive.name == "jit":
+            results = run_plain(eqn.params["jaxpr"], boundary, *operands)
+        elif eqn.primitive.name == "reshard":
+            results = operands
+        elif _has_code(list(eqn.params.values())):
+            results = _run_typed(jaxpr, eqn, boundary, values)
+        else:
+            params = {
+                k: None if k.endswith("sharding") else v for k, v in eqn.params.items()
+            }
+            out = eqn.primitive.bind(*operands, **params)
+            results = out if eqn.primitive.multiple_results else [out]
+        values.update(zip(eqn.outvars, results, strict=True))
+    return [read(v) for v in jaxpr.outvars]
+
+
+def _run_typed(jaxpr: Jaxpr, eqn: Any, boundary: Explicit, values: dict) -> list[Array]:
+    variables = list(dict.fromkeys(v for v in eqn.invars if not isinstance(v, Literal)))
+    names = jaxpr.debug_info.with_unknown_names()
+    alone = jaxpr.replace(eqns=[eqn], outvars=eqn.outvars, debug_info=names)
+    typed = [boundary.to_typed(jax.numpy.asarray(values[v])) for v in variables]
+    with boundary.context(plain=False):
+        results = eval_jaxpr(with_inputs(alone, variables), (), *typed)
+    return [boundary.to_plain(x) for x in results]
