@@ -7,17 +7,25 @@ of `fn` or at a singular root, so a few nearby residuals tell those cases apart.
 """
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 
-from .._core.vectors import Flag, Scalar, Vector, all_finite, dot, length, max_norm
+from .._core.vectors import (
+    Flag,
+    Scalar,
+    Vector,
+    all_finite,
+    any_of,
+    dot,
+    length,
+    max_norm,
+)
+from .probes import Samples, irregular, sample
 from .problem import Problem
 
 # How many corrections long the probe beyond a root is. It clears a root of
 # multiplicity up to half of this.
 _OVERSHOOT = 16
-_INNER = 2.0**-10
 # The rounding errors that an equation may hold at a simple and at a double root.
 _SIMPLE_ROUNDING, _DOUBLE_ROUNDING = 40, 4
 
@@ -40,24 +48,6 @@ class Verdict(eqx.Module):
     evaluations: Array
 
 
-class _Samples(eqx.Module):
-    """Residuals at `y` and about it. One that was not needed, or has no value, is NaN.
-
-    Attributes:
-        here: At `y`.
-        beyond: Past the point to which the correction leads.
-        outward: A little further from the origin, in no special direction.
-        inward: The opposite way.
-        inner: Much nearer to the origin.
-    """
-
-    here: Vector
-    beyond: Vector
-    outward: Vector
-    inward: Vector
-    inner: Vector
-
-
 def check(problem: Problem, y: Vector, correction: Vector, slack: float) -> Verdict:
     """Judge `y`, given the Newton correction there, which is NaN if there is none.
 
@@ -69,58 +59,31 @@ def check(problem: Problem, y: Vector, correction: Vector, slack: float) -> Verd
     reach = _OVERSHOOT / jnp.clip(error, jnp.finfo(y.dtype).tiny ** 0.5, 1)
     nudge = accuracy.noise_level * accuracy.own_size(y) * irregular(y)
     nudge = jnp.where(y < 0, -nudge, nudge)
-    beyond = y + jnp.where(error < jnp.inf, reach * correction, 0)
-    points = jnp.stack([y, beyond, y + nudge, y - nudge, _INNER * y])
-    samples, evaluations = _sample(problem, points, error)
+    overshoot = jnp.where(error < jnp.inf, reach * correction, 0)
+    doubtful = (error > 1) | problem.minimises
+    samples, evaluations = sample(problem, y, overshoot, nudge, doubtful)
 
     sound = all_finite(y) & all_finite(samples.here) & ~_has_decayed(problem, samples)
     if problem.minimises:
         sound &= ~_descends(samples.outward - samples.here, nudge)
         sound &= ~_descends(samples.inward - samples.here, -nudge)
     rounded = _is_rounding(problem, samples, singular=error == jnp.inf)
-    ok = sound & (_is_accurate(samples, error) | rounded)
+    ok = sound & (((error <= 1) & samples.rises) | rounded)
     near = max_norm(correction / accuracy.noisy(y)) <= 1
     crosses = near & (error > 1) & (error < jnp.inf) & _changes_sign(problem, samples)
     residual_norm = max_norm(samples.here)
     return Verdict(ok, ok | (sound & crosses), error, residual_norm, evaluations)
 
 
-def _sample(
-    problem: Problem, points: Float[Array, "5 n"], error: Scalar
-) -> tuple[_Samples, Array]:
-    """Evaluate at the points in turn, for as long as there is doubt."""
+def _has_decayed(problem: Problem, samples: Samples) -> Flag:
+    """An equation is zero only because it has underflowed or saturated.
 
-    def needed(carry: tuple[Array, Array]) -> Flag:
-        k, values = carry
-        samples = _Samples(*values)
-        zero = _any((samples.here == 0) & ((k <= 2) | (samples.outward == 0)))
-        doubt = (k < 2) | problem.minimises | ~_is_accurate(samples, error)
-        return ((k < 4) & doubt) | ((k < 5) & zero)
-
-    def evaluate(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        k, values = carry
-        point = problem.clip(points[k])
-        # A probe that a bound has cut short, or right back, shows nothing.
-        shown = jnp.where(k == 1, ~_any(point != points[k]), _any(point != points[0]))
-        value = jnp.where(shown | (k == 0), problem.residual(point), jnp.nan)
-        return k + 1, values.at[k].set(value)
-
-    start = jnp.int32(0), jnp.full_like(points, jnp.nan)
-    count, values = jax.lax.while_loop(needed, evaluate, start)
-    return _Samples(*values), count
-
-
-def _is_accurate(samples: _Samples, error: Scalar) -> Flag:
-    """The correction is small, and the residual rises again beyond it. Beside a pole
-    it would go on falling."""
-    return (error <= 1) & ~(length(samples.beyond) < length(samples.here))
-
-
-def _has_decayed(problem: Problem, samples: _Samples) -> Flag:
-    """An equation is zero only because it has underflowed or saturated."""
-    flat = (samples.here == 0) & (samples.outward == 0)
+    Then it leaves zero far more faintly than one that is truly flat, like a hinge.
+    """
     faint = 0.01 * problem.accuracy.noise_level * jnp.abs(samples.inner)
-    return _any(flat & (jnp.abs(samples.inward) < faint))
+    edge = jnp.abs(samples.edge)
+    emerged = any_of(samples.flat & (edge > faint))
+    return any_of(samples.flat & (edge < faint)) & ~emerged
 
 
 def _descends(gradient_change: Vector, step: Vector) -> Flag:
@@ -129,7 +92,7 @@ def _descends(gradient_change: Vector, step: Vector) -> Flag:
     return dot(gradient_change, step) < -0.1 * terms
 
 
-def _is_rounding(problem: Problem, samples: _Samples, singular: Flag) -> Flag:
+def _is_rounding(problem: Problem, samples: Samples, singular: Flag) -> Flag:
     """The residual is no more than moving `y` by a few rounding errors would cause.
 
     Where there is no correction to go by, `y` may move by the tolerance instead.
@@ -144,7 +107,7 @@ def _is_rounding(problem: Problem, samples: _Samples, singular: Flag) -> Flag:
     return _mostly(small) & (length(samples.here) <= length(jnp.nan_to_num(bound)))
 
 
-def _changes_sign(problem: Problem, samples: _Samples) -> Flag:
+def _changes_sign(problem: Problem, samples: Samples) -> Flag:
     """Each equation changes sign along the correction, unless it is already negligible."""
     crosses = jnp.sign(samples.here) * jnp.sign(samples.beyond) <= 0
     ratio = _DOUBLE_ROUNDING * problem.layout.eps / problem.accuracy.noise_level**2
@@ -152,19 +115,8 @@ def _changes_sign(problem: Problem, samples: _Samples) -> Flag:
     return _mostly(crosses | negligible | (samples.here == 0))
 
 
-def _nearby(samples: _Samples) -> Vector:
+def _nearby(samples: Samples) -> Vector:
     return jnp.fmin(jnp.abs(samples.outward), jnp.abs(samples.inward))
-
-
-def irregular(y: Vector) -> Vector:
-    """Numbers between a half and one, in no pattern that a stencil would cancel."""
-    index = jnp.arange(1, y.size + 1, dtype=jnp.uint32)
-    mixed = (index * index * jnp.uint32(2654435761)) >> 16
-    return 1 - mixed.astype(y.dtype) / 2**17
-
-
-def _any(mask: Bool[Array, " n"]) -> Flag:
-    return max_norm(mask.astype(jnp.float32)) > 0
 
 
 def _mostly(mask: Bool[Array, " n"]) -> Flag:

@@ -20,7 +20,7 @@ from .accuracy import Accuracy
 from .adjoints import AbstractNonlinearAdjoint, ImplicitAdjoint, Run
 from .bounds import Box
 from .flatten import flatten
-from .loop import iterate, replay
+from .loop import Outcome, iterate, replay
 from .problem import Problem
 from .solvers.base import AbstractNonlinearSolver
 from .solvers.choice import choose_solver, require_suitable
@@ -80,7 +80,9 @@ def solve(
     problem = kind(traced, accuracy, box, backends[0], layout, adjoint.unrolls)
     settings = int(options.max_steps), options.has_aux, options.accept_unconverged
     plan = _Plan(solver, adjoint, backends[1], *settings, on_failure)
-    y, aux, code, stats = _run(problem, y, plan)
+    outcome = _iterate(*stop_gradient((problem, solver, y)), plan.max_steps)
+    y, aux = _differentiable(problem, y, outcome, plan)
+    code, stats = outcome.code, outcome.stats | {"linear_solver": Label(backends[0].name)}
 
     # Outside jit, so that an eager call raises a plain Python error.
     failure = jnp.where(_is_acceptable(code, options.accept_unconverged), 0, code)
@@ -100,14 +102,18 @@ def _backends(
     return backend, choose(requested, dataclasses.replace(system, lenient=lenient))
 
 
+# Compiled apart from the derivative, so that outside jit every mode shares the loop.
+_iterate = eqx.filter_jit(iterate)
+
+
 @eqx.filter_jit
-def _run(problem: Problem, y0: Vector, plan: _Plan) -> tuple[Vector, PyTree, Array, dict]:
-    frozen, guess, solver = stop_gradient((problem, y0, plan.solver))
-    outcome = iterate(frozen, solver, guess, plan.max_steps)
+def _differentiable(
+    problem: Problem, y0: Vector, outcome: Outcome, plan: _Plan
+) -> tuple[Vector, PyTree]:
+    """The answer and the aux there, with their derivatives."""
+    frozen, solver = stop_gradient((problem, plan.solver))
     settled, _ = frozen.settle(outcome.y)
-    near = dataclasses.replace(
-        settled, fn=problem.fn, box=problem.box, backend=plan.backend
-    )
+    near = dataclasses.replace(settled, fn=problem.fn, box=problem.box, backend=plan.backend)
     repeat = _Replay(solver, y0, outcome.reached, plan.max_steps)
     run = Run(
         plan.on_failure is OnFailure.RAISE, repeat if plan.adjoint.unrolls else None
@@ -120,13 +126,10 @@ def _run(problem: Problem, y0: Vector, plan: _Plan) -> tuple[Vector, PyTree, Arr
 
     inputs = plan.adjoint, near, outcome.y, run
     if plan.on_failure is OnFailure.RAISE:
-        y, aux = attach(inputs)
-    else:
-        fallback = outcome.y, frozen.aux(outcome.y) if plan.has_aux else None
-        usable = _is_acceptable(outcome.code, plan.accept_unconverged)
-        y, aux = differentiate_if(usable, attach, inputs, fallback)
-    stats = outcome.stats | {"linear_solver": Label(problem.backend.name)}
-    return y, aux, outcome.code, stats
+        return attach(inputs)
+    fallback = outcome.y, frozen.aux(outcome.y) if plan.has_aux else None
+    usable = _is_acceptable(outcome.code, plan.accept_unconverged)
+    return differentiate_if(usable, attach, inputs, fallback)
 
 
 class _Replay(eqx.Module):

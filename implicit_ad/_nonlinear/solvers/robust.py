@@ -21,7 +21,7 @@ from ..._core.vectors import (
     nonzero_or_one,
 )
 from ..._linear.backend import Operator
-from ..check import irregular
+from ..probes import irregular
 from ..problem import Problem, as_operator, matmul
 from .base import Status, Tracked, Work, when
 from .newton import Newton, NewtonState, newton_step
