@@ -202,6 +202,13 @@ def _operand(x: Any) -> Any:
     return array(x) if _holds_overloaded(x) else np.array(x)
 
 
+def _lists_to_arrays(x: Any) -> Any:
+    """`x`, with arrays for the lists of numbers in it."""
+    if isinstance(x, list | tuple) and any(isinstance(y, np.ndarray) for y in x):
+        return [_operand(y) for y in x]
+    return _operand(x) if isinstance(x, list) else x
+
+
 def _is_real(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "fc"
 
@@ -260,7 +267,11 @@ def _apply(
         raise _not_taped(name)
     if real or (masks and counterpart is not None and np.ndim(result) > 0):
         options = {k: v for k, v in kwargs.items() if k != "subok"}
-        result = _tape(_Namesake(name, counterpart), name, *args, **options)
+        namesake = _Namesake(name, counterpart)
+        try:
+            result = _tape(namesake, name, *args, **options)
+        except TypeError:  # JAX takes a list as a shape, but not as an operand
+            result = _tape(namesake, name, *map(_lists_to_arrays, args), **options)
     if not targets:
         return result
     if len(targets) > 1 or (real and not isinstance(targets[0], array)):

@@ -70,6 +70,7 @@ class Audit:
     Attributes:
         transparent: Whether TensorFlow's own operations make up the whole function and
             its gradient, so that the gradient can be differentiated in turn.
+        single_use: Whether it has a `tf.py_function`, whose tape serves one gradient.
     """
 
     def __init__(
@@ -88,7 +89,8 @@ class Audit:
         self._calls_host = bool(ops & _HOST_OPS)
         self._opaque = not nodes or any(node.op in _HOST_OPS for node in library)
         custom = any("_gradient_op_type" in node.attr for node in nodes)
-        self.transparent = not (self._opaque or custom or "EagerPyFunc" in ops)
+        self.single_use = "EagerPyFunc" in ops
+        self.transparent = not (self._opaque or custom or self.single_use)
         # Keras draws from stateless operations, with a seed variable that it advances.
         seeded = "AssignVariableOp" in ops and any("StatelessRandom" in op for op in ops)
         draws = seeded or any(map(_DRAWS.fullmatch, ops))

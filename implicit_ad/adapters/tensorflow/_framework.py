@@ -18,7 +18,8 @@ class TensorFlow(Framework):
     """TensorFlow, for one imported function.
 
     Attributes:
-        transparent: Whether that function's gradient is known to be differentiable.
+        transparent: Whether every `Audit` of that function found it so.
+        single_use: Whether any did.
     """
 
     name = "TensorFlow"
@@ -27,6 +28,7 @@ class TensorFlow(Framework):
 
     def __init__(self) -> None:
         self.transparent = True
+        self.single_use = False
 
     def describe(self, leaf: Any) -> Spec | None:
         return describe(leaf)
@@ -43,6 +45,9 @@ class TensorFlow(Framework):
         self, fn: Native, inputs: Sequence[Any], wrt: Indices, used: Indices, again: bool
     ) -> Native:
         outputs, pull = _record(fn, inputs, wrt, used)
+        if self.single_use:
+            _require_first_order(again)
+            return lambda cotangents: _record(fn, inputs, wrt, used)[1](cotangents)
         if again and not self.transparent:
             self._transpose(pull, outputs)([_probe(inputs[i]) for i in wrt])
         return pull
@@ -52,6 +57,10 @@ class TensorFlow(Framework):
     ) -> Native:
         # A `ForwardAccumulator` would trace a function for every operation that it meets.
         outputs, pull = _record(fn, inputs, wrt, used)
+        if self.single_use:
+            _require_first_order(again)
+            fresh = lambda: self._transpose(_record(fn, inputs, wrt, used)[1], outputs)
+            return lambda tangents: fresh()(tangents)
         return self._transpose(pull, outputs)
 
     def _transpose(self, pull: Native, outputs: Sequence[Any]) -> Native:
@@ -101,6 +110,14 @@ def _record(
         ]
 
     return outputs, pull
+
+
+def _require_first_order(again: bool) -> None:
+    if again:
+        raise TypeError(
+            "tf.py_function has only a first derivative. Call its body directly: from_tf "
+            "already runs the function eagerly."
+        )
 
 
 def _probe(like: tf.Tensor) -> tf.Tensor:

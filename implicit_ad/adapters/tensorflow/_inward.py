@@ -100,6 +100,7 @@ def _audited(fn: Callable[..., Any], framework: TensorFlow) -> Callable[..., Any
             refusals["last"] = error
             raise
         framework.transparent &= audit.transparent
+        framework.single_use |= audit.single_use
         for i, x in enumerate(inputs):
             if is_taped(x):
                 audit.require_gradient(inputs, i)

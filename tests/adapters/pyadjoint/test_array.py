@@ -94,6 +94,14 @@ def test_array_of_adjfloats_stays_on_the_tape():
     assert ReducedFunctional(loss, Control(k)).derivative() == 13.0
 
 
+def test_lists_serve_as_operands_and_as_shapes():
+    a = array([1.0, 2.0])
+    loss = np.dot(np.concatenate([a, [5.0, 6.0]]), [1, 2, 3, 4])
+    assert loss == 44.0
+    assert ReducedFunctional(loss, Control(a)).derivative().tolist() == [1.0, 2.0]
+    assert np.reshape(a, [2, 1]).shape == (2, 1)
+
+
 def test_constructor_copies_and_makes_floats():
     source = np.array([1.0, 2.0])
     a = array(source)

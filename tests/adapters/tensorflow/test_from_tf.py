@@ -198,6 +198,14 @@ def test_a_gradient_that_is_not_differentiable_serves_only_reverse_mode(hide):
             mode(fn)(3.0)
 
 
+def test_py_function_has_jacobians_and_refuses_a_hessian():
+    fn = from_tf(lambda x: tf.py_function(native_mixing, [x], tf.float64))
+    for mode in (jax.jacfwd, jax.jacrev):
+        assert_allclose(mode(fn)(X), mode(mixing)(X))
+    with pytest.raises(TypeError, match="only a first derivative"):
+        jax.hessian(fn)(X)
+
+
 def test_a_custom_gradient_rescues_a_numpy_function():
     square = tf.custom_gradient(lambda x: (through_numpy(x), lambda dy: 2 * x * dy))
     fn = from_tf(square)
