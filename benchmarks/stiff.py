@@ -13,10 +13,10 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
+from stiff_problems import HIRES, POLLU, ROBER, StiffProblem
+from timing import once, print_table, race
 
 import implicit_ad as iad
-from benchmarks.stiff_problems import HIRES, POLLU, ROBER, StiffProblem
-from benchmarks.timing import once, print_table, race
 
 PROBLEMS = {"ROBER": dataclasses.replace(ROBER, end=1e5), "HIRES": HIRES, "POLLU": POLLU}
 TOLERANCES = 10 ** -np.arange(2, 12.1, 0.5)

@@ -2,6 +2,8 @@
 
 from ._core.custom_jvp import fixed_custom_jvp
 from ._core.solution import Solution
+from ._diagnostics.adjoints import compare_adjoints
+from ._diagnostics.taylor import check_derivatives
 from ._implicit import implicit_jvp
 from ._layers import FixedPoint, LeastSquares, Minimise, ODESolve, ODEStep, RootFind
 from ._linear.krylov import Krylov
@@ -68,6 +70,8 @@ __all__ = [
     "Step",
     "Tsit5",
     "UnrolledAdjoint",
+    "check_derivatives",
+    "compare_adjoints",
     "fixed_custom_jvp",
     "fixed_point",
     "implicit_jvp",

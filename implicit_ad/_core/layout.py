@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from .unstable import weak_float
 from .vectors import Vector
 
 
@@ -109,7 +110,7 @@ def as_arrays(tree: PyTree, name: str) -> PyTree:
             )
         x = jnp.asarray(x)
         if not jnp.issubdtype(x.dtype, jnp.inexact):
-            return jax.lax.convert_element_type(x, float)
+            return weak_float(x)
         return x if jnp.finfo(x.dtype).bits >= 32 else x.astype(jnp.float32)
 
     if hasattr(tree, "rtol") and hasattr(tree, "step"):

@@ -136,9 +136,8 @@ MESSAGES = {
         "failed. Check for square roots, powers or norms at zero, or try a shorter span."
     ),
     Code.bad_mass: (
-        "The mass matrix is singular or not finite, and an explicit stepper or a "
-        "continuous adjoint needs a regular one. For a DAE, use `Rodas5P` or `Radau5`, "
-        "with `DiscreteAdjoint`."
+        "The mass matrix is singular or not finite, and this stepper or adjoint needs a "
+        "regular one. For a DAE, use `Rodas5P` or `Radau5`, with `DiscreteAdjoint`."
     ),
     Code.high_index: (
         "The DAE is not of index 1: its constraints do not determine its algebraic "

@@ -15,6 +15,7 @@ from jax.extend.core import (
     set_current_trace,
     take_current_trace,
 )
+from jax.extend.core.primitives import convert_element_type_p
 from jax.interpreters import ad, batching, mlir
 from jaxlib.xla_client import make_cpu_client
 
@@ -39,6 +40,7 @@ __all__ = [
     "unvmap_any",
     "unvmap_max",
     "varying_axes",
+    "weak_float",
     "with_inputs",
     "with_varying_axes",
 ]
@@ -69,3 +71,10 @@ def with_varying_axes(aval: Any, axes: frozenset) -> ShapedArray:
     if aval.sharding.mesh.empty:
         aval = aval.update(sharding=aval.sharding.update(mesh=mesh))
     return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=axes))
+
+
+def weak_float(x: Any) -> Any:
+    """`x` in the default float type, but weakly typed, as Python's floats are."""
+    return convert_element_type_p.bind(
+        x, new_dtype=jax.dtypes.canonicalize_dtype(float), weak_type=True, sharding=None
+    )

@@ -16,12 +16,14 @@ from .._core.trees import select
 from .._core.vectors import Flag, Scalar, Vector, all_finite, max_norm, rms
 
 # The tangent has no scale of its own, so its error is judged against its own size. If
-# that is only rounding noise, no step satisfies it. So once it has rejected this many
-# steps in a row, for an error that is a negligible share of `atol`, it may have that.
-_STRIKES_FOR_NOISE = 3
+# that is only rounding noise, no step satisfies it. Each step in a row that it rejects is
+# a strike, and a wide miss is two. After this many, if its error is a negligible share
+# of `atol`, it may have that share.
+_STRIKES_FOR_NOISE = 6
+_WIDE_MISS = 10
 _NEGLIGIBLE = 1e-4
 # After this many, a tangent that is still not finite is given up. So is the derivative.
-_STRIKES_FOR_NAN = 8
+_STRIKES_FOR_NAN = 16
 
 
 def scattered(like: Array, seed: int) -> Array:
@@ -75,7 +77,8 @@ class Probe(eqx.Module):
         ratio = rms(error / self.scale(tolerance, y, s))
         finite = all_finite(s) & all_finite(error)
         ratio = jnp.where(self.abandoned, 0, jnp.where(finite, ratio, jnp.inf))
-        strikes = jnp.where(y_passes & ~(ratio <= 1), self.strikes + 1, 0)
+        strikes = jnp.where(ratio < _WIDE_MISS, self.strikes + 1, self.strikes + 2)
+        strikes = jnp.where(y_passes & ~(ratio <= 1), strikes, 0)
         negligible = max_norm(error / tolerance.scale(y)) < _NEGLIGIBLE
         sizes = self.largest_s, self.largest_y
         grown = tuple(map(jnp.maximum, sizes, (max_norm(s), max_norm(y))))

@@ -15,6 +15,7 @@ from .._core.promotion import promote
 from .._core.results import Code, first_failure
 from .._core.tolerance import Tolerance
 from .._core.tracing import Traced, trace
+from .._core.unstable import weak_float
 from .._core.vectors import Scalar, Vector
 from .._linear.backend import System
 from .._linear.choice import choose
@@ -50,6 +51,7 @@ class Setup:
         solver: AbstractStepper | None,
         mass: PyTree,
         needs_backend: bool = False,
+        controlled: bool = True,
     ) -> "Setup":
         solver = Rodas5P() if solver is None else solver
         if not isinstance(solver, AbstractStepper):
@@ -67,12 +69,15 @@ class Setup:
         fn = _trace_state(field, "field", args, layout, t)
         tolerance = Tolerance.of(solver, layout, solver._default_tolerances)
         controller = Controller.of(solver, t.dtype)
+        adaptive = controlled and solver.dt is None
         equation = Equation(
-            fn, tolerance, None, flat_mass(mass, layout), adaptive=solver.dt is None
+            fn, tolerance, None, flat_mass(mass, layout), adaptive=adaptive
         )
         regular: Any = True
         if equation.mass is not None and solver.implicit:
             regular = jnp.isfinite(equation.mass).all()
+            if equation.adaptive and not solver._damps_constraints:
+                regular = invert(equation.mass)[1]
         elif equation.mass is not None:
             inverse, regular = invert(equation.mass)
             equation = dataclasses.replace(equation, mass=None, inverse_mass=inverse)
@@ -155,6 +160,4 @@ def _numbers(out: PyTree) -> PyTree:
 
 def _weak(t: Scalar) -> Scalar:
     """The time keeps its own precision without widening the state, as a Python float."""
-    return (
-        jax.lax.convert_element_type(t, float) if t.dtype == jnp.result_type(float) else t
-    )
+    return weak_float(t) if t.dtype == jnp.result_type(float) else t

@@ -43,9 +43,8 @@ class SingleStep:
         solver: AbstractStepper | None,
         mass: PyTree,
     ) -> "SingleStep":
-        setup = Setup.of(field, as_times(t, "t", ndim=0), y, args, solver, mass)
-        equation = dataclasses.replace(setup.equation, adaptive=False)
-        return cls(dataclasses.replace(setup, equation=equation))
+        t = as_times(t, "t", ndim=0)
+        return cls(Setup.of(field, t, y, args, solver, mass, controlled=False))
 
     def init(self) -> PyTree:
         setup = self.setup
@@ -85,4 +84,4 @@ def _flat_step(inputs: tuple, code: Array, maskable: bool) -> Step:
     ok = step.ok & all_finite(step.y) & (code == Code.success)
     if maskable:
         step = differentiate_if(ok, lambda inputs: take_step(*inputs), inputs, step)
-    return dataclasses.replace(step, y=step.y + jnp.where(ok, 0, jnp.nan), ok=ok)
+    return dataclasses.replace(step, y=step.y + jnp.where(ok, 0.0, jnp.nan), ok=ok)

@@ -22,17 +22,17 @@ def closed(p, t=1.0):
 @pytest.mark.parametrize(
     ("stepper", "rtol"),
     [
-        (iad.Rodas5P, 1e-7),
-        (iad.Radau5, 1e-7),
-        (iad.Kvaerno5, 1e-7),
-        (iad.ImplicitEuler, 1e-2),
-        (iad.ImplicitMidpoint, 1e-3),
+        (iad.Rodas5P(), 1e-7),
+        (iad.Radau5(), 1e-7),
+        (iad.Kvaerno5(), 1e-7),
+        (iad.ImplicitEuler(), 1e-2),
+        (iad.ImplicitMidpoint(dt=0.01), 1e-3),
     ],
 )
 def test_an_inconsistent_start_is_corrected_differentiably(stepper, rtol):
     def loss(p):
         y0, mass = jnp.array([1.0, 0.8]), np.diag([1.0, 0])
-        ys = iad.odeint(square_root, y0, [0, 1], p, mass=mass, solver=stepper()).value
+        ys = iad.odeint(square_root, y0, [0, 1], p, mass=mass, solver=stepper).value
         return ys[1, 0] + 3 * ys[0, 1], ys
 
     gradient, ys = jax.grad(loss, has_aux=True)(1.0)

@@ -73,6 +73,8 @@ class AbstractStepper(eqx.Module):
     order: eqx.AbstractClassVar[int]
     error_order: ClassVar[int | None] = None
     implicit: ClassVar[bool] = False
+    # Undamped errors in algebraic variables never fade, and so defeat error control.
+    _damps_constraints: ClassVar[bool] = True
     _default_tolerances: ClassVar[dict[str, tuple[float, float]]] = {
         "float64": (1e-8, 1e-10),
         "float32": (1e-4, 1e-6),

@@ -79,13 +79,14 @@ class ImplicitMidpoint(AbstractStepper):
     """The implicit midpoint rule, of order 2. With a fixed step it is symplectic, and
     conserves quadratic invariants.
 
-    It takes index-1 DAEs, but does not damp stiff components. The options are
-    `AbstractStepper`'s, but `rtol=None` is 1e-7 in float64.
+    It does not damp stiff components, and takes a DAE only with a fixed step. The
+    options are `AbstractStepper`'s, but `rtol=None` is 1e-7 in float64.
     """
 
     order = 2
     error_order: ClassVar[int] = 3
     implicit = True
+    _damps_constraints = False
     _default_tolerances: ClassVar = {"float64": (1e-7, 1e-9), "float32": (1e-4, 1e-6)}
 
     def step(

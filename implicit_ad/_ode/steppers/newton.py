@@ -60,7 +60,7 @@ def solve_stage(
         jacobian, stale = last.jacobian, jnp.array(False)
         if not equation.adaptive:
             stale = last.rate > _SLOW_RATE
-            jacobian = jax.lax.cond(stale, refresh, lambda _: jacobian, last.z)
+            jacobian = jax.lax.cond(stale, lambda: refresh(last.z), lambda: last.jacobian)
         correction, solved = jacobian.substitute(residual(last.z))
         z = last.z - jnp.where(solved, correction, jnp.nan)
         size = measure(correction, z)

@@ -111,7 +111,7 @@ class _StageJacobian(eqx.Module):
     def substitute(self, b: Vector, transpose: bool) -> tuple[Vector, Flag]:
         matrix, b = self.matrix, b.reshape(self.stages.shape)
         times = matrix.t + RODAS5P.c.astype(b.dtype) * self.dt
-        points = matrix.y + combine(RODAS5P.a, self.stages)
+        points = matrix.y[None] + combine(RODAS5P.a, self.stages)
 
         def shifted_jacobian(i: Array, v: Vector) -> Vector:
             field = lambda y: matrix.equation.field(times[i], y)

@@ -1,0 +1,42 @@
+site_name: implicit_ad
+docs_dir: ../docs
+site_dir: ../site
+theme:
+  name: material
+  font: false
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - admonition
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            inherited_members: true
+            docstring_options:
+              warn_missing_types: false
+              warn_unknown_params: false
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - index.md
+  - choosing.md
+  - nonlinear.md
+  - ode.md
+  - adjoints.md
+  - scale.md
+  - Frameworks:
+      - torch.md
+      - tensorflow.md
+      - pyadjoint.md
+  - migrating.md
+  - failures.md
+  - rule.md
+  - benchmarks.md
+  - architecture.md
+  - reference.md

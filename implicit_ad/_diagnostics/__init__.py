@@ -1,0 +1,1 @@
+"""Checking derivatives and comparing adjoints."""
