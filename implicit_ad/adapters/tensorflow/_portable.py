@@ -16,6 +16,7 @@ from ._unstable import call_module
 
 _LAPACK = re.compile(r"custom_call @(lapack_\w+)")
 _PLATFORMS = ("cpu", "cuda", "tpu")
+_SAVED_GRADIENT = "_implicit_ad_saved_gradient"
 
 _modules: weakref.WeakKeyDictionary[Any, Cache[Any]] = weakref.WeakKeyDictionary()
 
@@ -70,6 +71,8 @@ def with_gradient(
     for an `IdentityN` of the outputs and inputs.
     """
     graph, n = tf.compat.v1.get_default_graph(), len(outputs)
+    if getattr(graph, _SAVED_GRADIENT, False):
+        return list(outputs)  # saving drops a gradient's gradient, and loading warns
     name = f"ImplicitAdPortable{uuid.uuid4().hex}"
     # The registry is never emptied, so the graph owns the rule and its tensors.
     rule = functools.partial(backward, list(inputs))
@@ -80,6 +83,7 @@ def with_gradient(
     @tf.autograph.experimental.do_not_convert
     def gradient(op: tf.Operation | None, *cotangents: Any) -> list[Any]:
         if op is None:  # how saving asks
+            setattr(tf.compat.v1.get_default_graph(), _SAVED_GRADIENT, True)
             return [None] * n + find()(cotangents[:n])  # type: ignore[misc]
         return [None] * n + backward(op.inputs[n:], cotangents[:n])
 
