@@ -18,6 +18,7 @@ from ._core.tracing import Traced, trace
 from ._core.trees import partial_jvp, stop_gradient, without_zeros
 from ._core.vectors import Flag, Vector, max_norm
 from ._linear.backend import Backend, Factors, Operator, System, linear_solve
+from ._linear.batches import per_member
 from ._linear.choice import choose
 
 # Over the Newton correction, the Jacobian changes by a half at a double root, by more
@@ -109,14 +110,11 @@ def _root_jvp(
     _, fn_dot = partial_jvp(lambda c: fn.with_consts(c)(y), fn.consts, consts_dot)
     _, jacobian = Operator.jacobian(fn, y)
 
-    value, frozen = Operator.jacobian(stop_gradient(fn), stop_gradient(y))
-    factors = backend.factorise(frozen)
+    point = stop_gradient((fn, y))
     if backend.stepper:
+        factors = backend.factorise(Operator.jacobian(*point)[1])
         return y, linear_solve(backend, factors, jacobian.matvec, -fn_dot)
-
-    factors = backend.certify(factors, frozen)
-    multiple = _is_multiple_root(stop_gradient(fn), frozen, value, backend, factors)
-    singular = factors.singular | multiple
+    factors, singular = per_member(lambda: _factorise_and_test(backend, *point), backend)
 
     def finish(code: Array, x: Vector) -> Vector:
         if on_failure is OnFailure.RAISE:
@@ -133,6 +131,14 @@ def _root_jvp(
 _root.defjvp(_root_jvp, symbolic_zeros=True)
 
 
+def _factorise_and_test(backend: Backend, fn: Traced, y: Vector) -> tuple[Factors, Flag]:
+    """The factors of the Jacobian at a root, and whether the root is singular."""
+    value, jacobian = Operator.jacobian(fn, y)
+    factors = backend.certify(backend.factorise(jacobian), jacobian)
+    multiple = _is_multiple_root(fn, jacobian, value, backend, factors)
+    return factors, factors.singular | multiple
+
+
 def _is_multiple_root(
     fn: Traced, jacobian: Operator, value: Vector, backend: Backend, factors: Factors
 ) -> Flag:
@@ -140,18 +146,33 @@ def _is_multiple_root(
 
     This is Kantorovich's test: how much it changes over one more Newton correction.
     """
-    y = jacobian.like
-    solve = lambda b: backend.solve(factors, jacobian.matvec, b, rtol=_DRIFT_RTOL)
-    correction, found = solve(value)
-    size, eps = max_norm(correction), jnp.finfo(y.dtype).eps
-    resolved = size > 100 * eps * max_norm(y)
-    near = size < 8 * eps**0.25 * (1 + max_norm(y))
-    suspect = found & resolved & near
-    moved = jax.jvp(fn, (y - correction,), (correction,))[1]
-    change = moved - jacobian.matvec(correction)
-    # An iterative solver spends nothing on a right-hand side of zero.
-    drift, _ = solve(jnp.where(suspect, change, 0))
-    return suspect & (max_norm(drift) > _MAX_JACOBIAN_DRIFT * size)
+    y, eps = jacobian.like, jnp.finfo(value.dtype).eps
+
+    def correct(b: Vector, _: None) -> tuple[Vector, tuple[Array, Flag]]:
+        x, found = backend.solve(factors, jacobian.matvec, b, rtol=_DRIFT_RTOL)
+        size = max_norm(x)
+        resolved = size > 100 * eps * max_norm(y)
+        suspect = found & resolved & (size < 8 * eps**0.25 * (1 + max_norm(y)))
+        change = jax.jvp(fn, (y - x,), (x,))[1] - jacobian.matvec(x)
+        # An iterative solver spends nothing on a right-hand side of zero.
+        return jnp.where(suspect, change, 0), (size, suspect)
+
+    if backend.direct:
+        value = _unrounded(fn, jacobian, value)
+    # The correction, and then its drift. As a loop, an iterative solver compiles once.
+    _, (sizes, suspect) = jax.lax.scan(correct, value, length=2, unroll=backend.direct)
+    return suspect[0] & (sizes[1] > _MAX_JACOBIAN_DRIFT * sizes[0])
+
+
+def _unrounded(fn: Traced, jacobian: Operator, value: Vector) -> Vector:
+    """`value`, or about what it would be if it had not been rounded to zero.
+
+    Round a multiple root there is a plateau, where `fn` cancels or underflows.
+    """
+    y, limits = jacobian.like, jnp.finfo(value.dtype)
+    plateau = (max_norm(value) == 0) & (max_norm(fn(y + 1000 * limits.eps * y)) == 0)
+    hidden = jacobian.matvec(4 * limits.eps**0.5 * y) + 1000 * limits.tiny
+    return jnp.where(plateau, hidden, value)
 
 
 def _solve_without_derivative(

@@ -27,11 +27,12 @@ class Run(eqx.Module):
 
     Attributes:
         throw: Whether a derivative that fails should raise, or else be NaN.
-        replay: `replay(problem)` repeats the solver's steps, differentiably.
+        replay: `replay(problem)` repeats the solver's steps, differentiably. It is
+            `None` unless the adjoint `unrolls`.
     """
 
     throw: bool = eqx.field(static=True)
-    replay: Callable[[Problem], Vector]
+    replay: Any
 
 
 class AbstractNonlinearAdjoint(eqx.Module):
@@ -78,7 +79,7 @@ class ImplicitAdjoint(AbstractNonlinearAdjoint):
     Example:
         ```python
         adjoint = iad.ImplicitAdjoint(linear_solver=iad.Krylov())
-        jax.grad(lambda p: iad.root_find(lambda y, p: y**3 - p, 1.0, p, adjoint=adjoint).value)(8.0)
+        iad.root_find(lambda y, p: y**3 - p, 1.0, 8.0, adjoint=adjoint)
         ```
     """
 
@@ -98,11 +99,8 @@ class UnrolledAdjoint(AbstractNonlinearAdjoint):
 
     Example:
         ```python
-        def solve(p):
-            adjoint = iad.UnrolledAdjoint()
-            return iad.fixed_point(lambda y, p: p * jnp.cos(y), 1.0, p, adjoint=adjoint).value
-
-        jax.grad(solve)(0.5)
+        fn, adjoint = lambda y, p: p * jnp.cos(y), iad.UnrolledAdjoint()
+        jax.grad(lambda p: iad.fixed_point(fn, 1.0, p, adjoint=adjoint).value)(0.5)
         ```
     """
 
@@ -131,7 +129,8 @@ class NeumannAdjoint(AbstractNonlinearAdjoint):
 
     Example:
         ```python
-        iad.fixed_point(lambda y, p: p * jnp.cos(y), 1.0, 0.5, adjoint=iad.NeumannAdjoint(8))
+        adjoint = iad.NeumannAdjoint(terms=8)
+        iad.fixed_point(lambda y, p: p * jnp.cos(y), 1.0, 0.5, adjoint=adjoint)
         ```
     """
 
@@ -235,5 +234,5 @@ def _with_derivative_of_jvp(fn: Callable, primals: tuple, tangents: tuple) -> tu
 
 
 def _require_count(count: Any, name: str) -> None:
-    if not (isinstance(count, numbers.Integral) and count >= 1):
+    if not (isinstance(count, numbers.Integral) and int(count) >= 1):
         raise ValueError(f"`{name}` must be a positive integer, but is {count!r}.")

@@ -108,7 +108,7 @@ def _is_rounding(problem: Problem, samples: Samples, singular: Flag) -> Flag:
 
 
 def _changes_sign(problem: Problem, samples: Samples) -> Flag:
-    """Each equation changes sign along the correction, unless it is already negligible."""
+    """Each equation changes sign along the correction, unless it is negligible."""
     crosses = jnp.sign(samples.here) * jnp.sign(samples.beyond) <= 0
     ratio = _DOUBLE_ROUNDING * problem.layout.eps / problem.accuracy.noise_level**2
     negligible = jnp.abs(samples.here) <= ratio * _nearby(samples)

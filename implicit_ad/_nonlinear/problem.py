@@ -86,9 +86,9 @@ class Problem(eqx.Module):
         """`x` such that `operator.matvec(x) = b`, and whether it can be trusted."""
         if self.unrolled:
             backend, keep = stop_gradient(self.backend), lambda _, x: x
-            x, ok = linear_solve(backend, factors, operator.matvec, b, keep), True
-        else:
-            x, ok = self.backend.solve(factors, operator.matvec, b, rtol=rtol)
+            x = linear_solve(backend, factors, operator.matvec, b, keep)
+            return x, ~factors.singular
+        x, ok = self.backend.solve(factors, operator.matvec, b, rtol=rtol)
         return x, ok & ~factors.singular
 
 

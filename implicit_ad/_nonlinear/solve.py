@@ -15,6 +15,7 @@ from .._core.solution import Label, Solution
 from .._core.trees import stop_gradient
 from .._core.vectors import Vector
 from .._linear.backend import Backend, System
+from .._linear.batches import per_member
 from .._linear.choice import choose
 from .accuracy import Accuracy
 from .adjoints import AbstractNonlinearAdjoint, ImplicitAdjoint, Run
@@ -69,7 +70,7 @@ def solve(
     solver = choose_solver(options.solver, kind)
     if isinstance(solver, External):
         solver = Answer.of(solver, y, layout, args, on_failure is OnFailure.RAISE)
-    rtols = solver.default_rtol(kind.minimises)
+    rtols = solver.default_rtol(kind.minimises, y.size)
     accuracy = Accuracy.of(
         solver, layout, y if box is None else box.typical(y), rtols, solver.zero
     )
@@ -80,7 +81,8 @@ def solve(
     problem = kind(traced, accuracy, box, backends[0], layout, adjoint.unrolls)
     settings = int(options.max_steps), options.has_aux, options.accept_unconverged
     plan = _Plan(solver, adjoint, backends[1], *settings, on_failure)
-    outcome = _iterate(*stop_gradient((problem, solver, y)), plan.max_steps)
+    frozen, solver, guess = stop_gradient((problem, solver, y))
+    outcome = _iterate(frozen, solver, guess, plan.max_steps)
     y, aux = _differentiable(problem, y, outcome, plan)
     code, stats = outcome.code, outcome.stats | {"linear_solver": Label(backends[0].name)}
 
@@ -103,7 +105,11 @@ def _backends(
 
 
 # Compiled apart from the derivative, so that outside jit every mode shares the loop.
-_iterate = eqx.filter_jit(iterate)
+@eqx.filter_jit
+def _iterate(
+    problem: Problem, solver: AbstractNonlinearSolver, y0: Vector, max_steps: int
+) -> Outcome:
+    return per_member(lambda: iterate(problem, solver, y0, max_steps), problem.backend)
 
 
 @eqx.filter_jit
@@ -113,7 +119,9 @@ def _differentiable(
     """The answer and the aux there, with their derivatives."""
     frozen, solver = stop_gradient((problem, plan.solver))
     settled, _ = frozen.settle(outcome.y)
-    near = dataclasses.replace(settled, fn=problem.fn, box=problem.box, backend=plan.backend)
+    near = dataclasses.replace(
+        settled, fn=problem.fn, box=problem.box, backend=plan.backend
+    )
     repeat = _Replay(solver, y0, outcome.reached, plan.max_steps)
     run = Run(
         plan.on_failure is OnFailure.RAISE, repeat if plan.adjoint.unrolls else None

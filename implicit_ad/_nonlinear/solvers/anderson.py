@@ -4,10 +4,10 @@ import dataclasses
 import enum
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from ..._core.devices import sum_over_span
 from ..._core.results import Code, first_failure
 from ..._core.trees import select, stop_gradient
 from ..._core.vectors import Flag, Scalar, Vector, dot, length, max_norm, nonzero_or_one
@@ -66,11 +66,13 @@ class _History(eqx.Module):
         unit = lambda x: jnp.where(sound, x, 0) / jnp.where(sound, size, 1)
         residuals = self.residuals.at[slot].set(unit(residual))
         products = _dots(residuals, unit(residual))
+        # A short history converges faster if it starts afresh than if it slides.
+        keep_old = (slot > 0) | (residual.size <= _SHORT)
         return _History(
             residuals,
             self.images.at[slot].set(unit(image)),
             self.gram.at[slot].set(products).at[:, slot].set(products),
-            self.used.at[slot].set(sound) & keep,
+            (self.used & keep_old).at[slot].set(sound) & keep,
             (slot + 1) % self.used.size,
         )
 
@@ -123,7 +125,7 @@ class Anderson(Tracked):
 
     Args:
         rtol: The relative error allowed in each unknown. `None` is 1e-9 in float64 and
-            1e-5 in float32. It may be traced.
+            1e-5 in float32, or 2e-4 there above 1,024 unknowns. It may be traced.
         atol: The absolute error allowed: a scalar or a pytree like `y0`. `None`
             follows the sizes of `y0` and of the solution.
         linear_solver: For the check of the answer, and for the derivative. The matrix
@@ -134,6 +136,10 @@ class Anderson(Tracked):
         iad.fixed_point(lambda y, _: jnp.cos(y), 1.0, solver=iad.Anderson(rtol=1e-6))
         ```
     """
+
+    def default_rtol(self, minimises: bool, size: int) -> dict[str, float]:
+        # The largest of very many rounding errors leaves less room.
+        return {"float64": 1e-9, "float32": 1e-5 if size <= _SHORT else 2e-4}
 
     def init(self, problem: Problem, y: Vector) -> _State:
         start, zero = _evaluate(problem, y), jnp.int32(0)
@@ -241,4 +247,4 @@ def _propose(state: _State) -> tuple[Vector, Flag]:
 
 
 def _dots(rows: Array, x: Vector) -> Array:
-    return jax.vmap(dot, in_axes=(0, None))(rows, x)
+    return sum_over_span(matmul(rows, x))

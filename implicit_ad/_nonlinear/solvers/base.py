@@ -16,6 +16,7 @@ from ..problem import Problem
 
 # The relative residual of an iterative solve whose result estimates an error.
 ESTIMATE_RTOL = 1e-3
+_ESTIMATE_RTOL_IN_FLOAT32 = 0.05
 
 
 class Status(eqx.Module):
@@ -90,7 +91,7 @@ class AbstractNonlinearSolver(eqx.Module):
     ) -> tuple[Vector, PyTree, Flag]:
         """The next iterate, the next state, and whether that iterate seems a solution."""
 
-    def default_rtol(self, minimises: bool) -> dict[str, float]:
+    def default_rtol(self, minimises: bool, size: int) -> dict[str, float]:
         """`rtol` for each precision, if it is `None`."""
         return {"float64": 1e-9, "float32": 1e-5}
 
@@ -147,12 +148,14 @@ def newton_correction(problem: Problem, y: Vector, wanted: Any = True) -> Vector
     value, jacobian = problem.linearise(y)
     factors = problem.factorise(jacobian)
     b = jnp.where(wanted, -value, 0)
-    correction, found = problem.solve(factors, jacobian, b, ESTIMATE_RTOL)
+    # In float32 the rest of a residual this small is rounding.
+    rtol = ESTIMATE_RTOL if problem.layout.eps < 1e-10 else _ESTIMATE_RTOL_IN_FLOAT32
+    correction, found = problem.solve(factors, jacobian, b, rtol)
     return jnp.where(found & wanted, correction, jnp.nan)
 
 
 def when(condition: Flag, compute: Callable[[], PyTree], otherwise: PyTree) -> PyTree:
-    """`compute()` if `condition` holds. Under `vmap` it runs only if a member needs it."""
+    """`compute()` if `condition` holds. A batch runs it only if a member needs it."""
     result = jax.lax.cond(unvmap_any(condition), compute, lambda: otherwise)
     return select(condition, result, otherwise)
 

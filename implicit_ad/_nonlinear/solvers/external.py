@@ -84,7 +84,7 @@ class Answer(AbstractNonlinearSolver):
             external.rtol, external.atol, external.linear_solver, y=y, raised=raised
         )
 
-    def default_rtol(self, minimises: bool) -> dict[str, float]:
+    def default_rtol(self, minimises: bool, size: int) -> dict[str, float]:
         return {"float64": 1e-4 if minimises else 1e-5, "float32": 1e-3}
 
     def init(self, problem: Problem, y: Vector) -> Int[Array, ""]:
@@ -151,7 +151,7 @@ def _on_host(
         leaves = map(_from_words, words, likes)
         solve, y0, args = eqx.combine(jax.tree.unflatten(treedef, leaves), rest)
         y, raised = _attempt(functools.partial(solve, y0, args), layout, throw)
-        return y.view(np.uint8), np.bool_(raised)
+        return y.view(np.uint8), np.array(raised)
 
     words = [_to_words(x) for x in leaves]
     if any(map(is_tracer, words)):

@@ -26,7 +26,7 @@ _INSET = 0.05
 
 
 class _Fixed:
-    """The parts of a state that are not arrays. They hold jaxprs, so compare by identity."""
+    """The parts of a state that are not arrays, which compare by identity."""
 
     def __init__(self, value: PyTree) -> None:
         self.value = value
@@ -104,7 +104,7 @@ class Optimistix(AbstractNonlinearSolver):
         def plain(part: Any) -> Any:
             # Left to itself, it checks its bracket with a host callback.
             if isinstance(part, optx.Bisection):
-                return optx.Bisection(part.rtol, part.atol, flip=False)
+                return dataclasses.replace(part, flip=False, expand_if_necessary=False)
             return part
 
         solver = jax.tree.map(

@@ -189,7 +189,8 @@ def _descent(
     if jacobian.dense is None:
         backward = lambda v: jax.linear_transpose(forward, y)(v)[0]
     else:
-        backward = lambda v: scale * matmul(v, jacobian.dense) / size
+        matrix = jacobian.dense
+        backward = lambda v: scale * matmul(v, matrix) / size
     gradient = jnp.where(wanted, backward(value / size), 0)
     steps, rtol = min(4 * y.size, _MAX_CG_STEPS), problem.layout.eps**0.5
     return scale * steihaug(lambda v: backward(forward(v)), gradient, radius, rtol, steps)

@@ -1,0 +1,65 @@
+"""What the compiled programs hold: no callback, and no memory for the iterations."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optimistix as optx
+import pytest
+
+import implicit_ad as iad
+from implicit_ad._core.context import portable
+from tests.nonlinear.cubic import POSED, SOLVERS
+
+STAGED = SOLVERS | {
+    "krylov": (iad.root_find, {"solver": iad.Robust(linear_solver=iad.Krylov())}),
+    "bounded": (iad.least_squares, {"bounds": (0, 5)}),
+    "external": (iad.root_find, {"solver": iad.External(lambda y0, p: 2 * y0)}),
+    "levenberg": (iad.least_squares, {"solver": optx.LevenbergMarquardt(1e-5, 1e-5)}),
+    "lbfgs": (iad.minimise, {"solver": optx.LBFGS(1e-5, 1e-5)}),
+    "unrolled": (iad.fixed_point, {"adjoint": iad.UnrolledAdjoint()}),
+    "neumann": (iad.fixed_point, {"adjoint": iad.NeumannAdjoint(3)}),
+    "phantom": (iad.fixed_point, {"adjoint": iad.PhantomAdjoint(3, 0.5)}),
+}
+
+
+def exported(solve, options, dtype, platforms):
+    scalar = isinstance(options.get("solver"), iad.Brent | optx.Bisection)
+    y0 = np.ones(() if scalar else 6, dtype)
+    fn = (
+        POSED[solve] if solve is not iad.minimise else lambda *xs: POSED[solve](*xs).sum()
+    )
+    loss = lambda p: solve(fn, y0, p, throw=False, **options).value.sum()
+    program = jax.jit(jax.value_and_grad(loss))
+    return jax.export.export(program, platforms=platforms)(dtype(10))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", STAGED)
+def test_a_solve_and_its_gradient_export_for_accelerators(name, dtype):
+    program = exported(*STAGED[name], dtype, ["cuda", "tpu"])
+    assert "callback" not in program.mlir_module()
+    assert [out.dtype for out in program.out_avals] == [dtype, dtype]
+
+
+@pytest.mark.parametrize("solve", POSED)
+def test_a_portable_default_calls_no_library(solve):
+    with portable(True):
+        assert "custom_call" not in exported(solve, {}, np.float64, ["cpu"]).mlir_module()
+
+
+def gradient_bytes(solve, n, max_steps):
+    fn = lambda y, p: jnp.tanh(0.4 * jnp.roll(y, 1) + 0.1 * y.mean() + p)
+    residual = fn if solve is iad.fixed_point else lambda y, p: y - fn(y, p)
+    loss = lambda p: solve(residual, 0 * p, p, max_steps=max_steps).value.sum()
+    program = jax.jit(jax.grad(loss)).lower(jax.ShapeDtypeStruct((n,), np.float64))
+    return program.compile().memory_analysis().temp_size_in_bytes
+
+
+def test_the_memory_of_a_roots_gradient_does_not_depend_on_the_steps():
+    few, many = (gradient_bytes(iad.root_find, 50, steps) for steps in (10, 100_000))
+    assert few == many
+
+
+def test_the_gradient_of_a_million_unknowns_fits_in_a_gigabyte():
+    # The rest of that gigabyte is for JAX itself.
+    assert gradient_bytes(iad.fixed_point, 10**6, 100_000) < 0.55e9
