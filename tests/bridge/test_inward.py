@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from implicit_ad._bridge import Framework, Imported, guarded, spec_of
+from implicit_ad._bridge import Framework, Imported, Program, guarded, spec_of
 
 
 class Eager(Framework):
@@ -80,3 +80,16 @@ def test_an_exception_comes_out_of_a_compiled_callback_as_itself():
     fn = jax.jit(Imported(fail, Eager(), jax.ShapeDtypeStruct((), np.float64)))
     with pytest.raises(KeyError, match="missing"):
         guarded(lambda: fn(1.0).block_until_ready())
+
+
+def test_a_program_inside_a_callback_runs_on_a_client_of_its_own():
+    inner, clients = Program(lambda x: [2 * x], True), []
+
+    def fn(x):
+        (y,) = inner(np.asarray(x))
+        clients.append(y.device.client)
+        return jnp.asarray(np.asarray(y))
+
+    outer = jax.jit(Imported(fn, Eager(), jax.ShapeDtypeStruct((), np.float64)))
+    assert outer(3.0) == 6
+    assert clients[0] is not jax.devices("cpu")[0].client

@@ -156,7 +156,8 @@ class _Eager(torch.autograd.Function):
         arrays = execute(passes.forward, operation.hooks, tensors, device)
         # Large residuals become saved tensors, for checkpointing and offloading to
         # manage. Small ones are not worth converting.
-        small, large = [], []
+        small: list[Any] = []
+        large = []
         for array, size in zip(arrays[n:], passes.residual_bytes, strict=True):
             if size < LARGE:
                 small.append(array)

@@ -27,6 +27,11 @@ from ._trees import plain_containers, split
 _closures: weakref.WeakValueDictionary[int, "Closure"] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _NO_CONTEXT = contextlib.nullcontext()
+_CHANGED = (
+    "The solver's function has changed since the solve, so its derivative would be "
+    "wrong. A variable or a mode that it reads, such as `training`, is now different. "
+    "Call backward first, or bind the value, as in `lambda t, y, k=k: ...`."
+)
 
 
 class Incomplete(RuntimeError):
@@ -250,15 +255,13 @@ class Closure:
             renamed[id(tensor)] = tensor, then
             return self._known[id(then)][1]
 
-        with quiet(True):
-            mode = self._run(self._point, replace)[2]
+        try:
+            with quiet(True):
+                mode = self._run(self._point, replace)[2]
+        except Exception as error:
+            raise RuntimeError(_CHANGED) from error
         if len(mode.met) != len(self._reads) or repr(mode.numbers) != self._constants:
-            raise RuntimeError(
-                "The solver's function has changed since the solve, so its derivative "
-                "would be wrong. It reads a Python number or a mode, such as `training`, "
-                "that is now different. Call backward first, or bind the value, as in "
-                "`lambda t, y, k=k: ...`."
-            )
+            raise RuntimeError(_CHANGED)
         self._renamed = renamed
 
 

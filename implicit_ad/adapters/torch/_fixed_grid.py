@@ -1,57 +1,79 @@
-"""Explicit methods on a fixed grid, with the formulas and the grid of torchdiffeq.
+"""Integrating on torchdiffeq's fixed grids.
 
 With no step size to choose and no equation to solve, the steps are a few Torch
 operations, so they run in Torch and its autograd differentiates them.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
-import jax
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-import implicit_ad as iad
-
-# Each formula gives the change in `y`, from the field `f` and the slope `k1 = f(t, y)`.
-# They serve tensors and JAX arrays alike.
-
-
-def _euler(f: Any, t: Any, y: Any, h: Any, k1: Any) -> Any:
-    return h * k1
+from ._formulas import FORMULAS
+from ._methods import refuse_others
+from ._state import like_state
+from ._trees import split
 
 
-def _midpoint(f: Any, t: Any, y: Any, h: Any, k1: Any) -> Any:
-    return h * f(t + h / 2, y + h / 2 * k1)
+def on_grid(
+    func: Callable[[Tensor, Any], Any],
+    y0: Any,
+    t: Tensor,
+    method: str,
+    options: dict[str, Any],
+    recompute: bool,
+) -> Any:
+    """The states at `t`. With `recompute`, the backward pass redoes each step."""
+    allowed = ["step_size", "grid_constructor", "interp"]
+    refuse_others(options, allowed, f"The method {method!r}")
+    if "step_size" in options and "grid_constructor" in options:
+        raise ValueError("Give `step_size` or `grid_constructor`, but not both.")
+    if (interp := options.get("interp", "linear")) not in ("linear", "cubic"):
+        raise ValueError(f'`interp` must be "linear" or "cubic", but is {interp!r}.')
+    if not ((t.diff() >= 0).all() or (t.diff() <= 0).all()):
+        raise ValueError("`t` must be sorted, increasing or decreasing, with no NaN.")
+    grid = t
+    if "step_size" in options:
+        grid = _uniform_grid(t, options["step_size"])
+    elif "grid_constructor" in options:
+        grid = options["grid_constructor"](func, y0, t)
+    parts, layout = split(y0)
+
+    def ravel(y: Any) -> Tensor:
+        if isinstance(y, Tensor):
+            return y.reshape(-1)
+        return torch.cat([x.reshape(-1) for x in split(y)[0]])
+
+    def unravel(flat: Tensor) -> Any:
+        if isinstance(y0, Tensor):
+            return flat.reshape(flat.shape[:-1] + y0.shape)
+        pieces = zip(flat.split([x.numel() for x in parts], -1), parts, strict=True)
+        return layout.unflatten(
+            (p if x.is_complex() else p.real)
+            .reshape(flat.shape[:-1] + x.shape)
+            .to(x.dtype)
+            for p, x in pieces
+        )
+
+    def rate(t: Tensor, y: Tensor) -> Tensor:
+        state = unravel(y)
+        return ravel(like_state(func(t.to(y.dtype.to_real()), state), t, state))
+
+    def step(t: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        slope = rate(t, y)
+        return (y + FORMULAS[method](rate, t, y, h, slope)).to(y.dtype), slope
+
+    if recompute and torch.is_grad_enabled():
+        step = functools.partial(checkpoint, step, use_reentrant=False)
+    return unravel(
+        _integrate(step, ravel(y0), t, grid, rate if interp == "cubic" else None)
+    )
 
 
-def _heun2(f: Any, t: Any, y: Any, h: Any, k1: Any) -> Any:
-    return h * (k1 + f(t + h, y + h * k1)) / 2
-
-
-def _heun3(f: Any, t: Any, y: Any, h: Any, k1: Any) -> Any:
-    k2 = f(t + h / 3, y + h / 3 * k1)
-    k3 = f(t + 2 * h / 3, y + 2 * h / 3 * k2)
-    return h * (k1 + 3 * k3) / 4
-
-
-def _three_eighths(f: Any, t: Any, y: Any, h: Any, k1: Any) -> Any:
-    k2 = f(t + h / 3, y + h / 3 * k1)
-    k3 = f(t + 2 * h / 3, y + h * (k2 - k1 / 3))
-    k4 = f(t + h, y + h * (k1 - k2 + k3))
-    return h * (k1 + 3 * (k2 + k3) + k4) / 8
-
-
-FORMULAS = {
-    "euler": _euler,
-    "midpoint": _midpoint,
-    "heun2": _heun2,
-    "heun3": _heun3,
-    "rk4": _three_eighths,  # Kutta's 3/8 rule, and not the classical method
-}
-
-
-def uniform_grid(t: Tensor, step_size: Any) -> Tensor:
+def _uniform_grid(t: Tensor, step_size: Any) -> Tensor:
     """Steps of `step_size` from `t[0]`, and a last one that ends at `t[-1]`."""
     if not step_size > 0:
         raise ValueError(f"`step_size` must be positive, but is {step_size}.")
@@ -61,7 +83,7 @@ def uniform_grid(t: Tensor, step_size: Any) -> Tensor:
     return torch.cat([t[0] + counts * step_size * span.sign().detach(), t[-1:]])
 
 
-def integrate(
+def _integrate(
     step: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]],
     y0: Tensor,
     t: Tensor,
@@ -94,19 +116,3 @@ def integrate(
             states.append(state)
         y = y_end
     return torch.stack(states)
-
-
-class FixedStepper(iad.AbstractStepper):
-    """The same formulas in our loop, which can locate an event."""
-
-    method: str = "euler"
-    order: ClassVar[int] = 1  # only an adaptive controller reads it
-
-    def step(self, equation: Any, t: Any, y: Any, dt: Any, state: Any) -> iad.Step:
-        h = dt.astype(y.dtype)
-        change = FORMULAS[self.method](equation.field, t, y, h, equation.field(t, y))
-        return iad.Step(y + change, None, jax.tree_util.Partial(_chord, y, change))
-
-
-def _chord(y: Any, change: Any, theta: Any) -> Any:
-    return y + theta * change

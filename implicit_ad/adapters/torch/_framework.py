@@ -115,8 +115,8 @@ class _OnceDifferentiable(RuntimeError):
 
 def nodes(tensors: Sequence[Tensor]) -> Iterator[Any]:
     """Each node of the autograd graph behind `tensors`, once."""
-    pending = [t.grad_fn for t in tensors]
-    seen = {None}
+    pending: list[Any] = [t.grad_fn for t in tensors]
+    seen: set[Any] = {None}
     while pending:
         node = pending.pop()
         if node not in seen:

@@ -7,7 +7,7 @@ import torch
 
 import implicit_ad as iad
 
-from ._fixed_grid import FORMULAS, FixedStepper
+from ._formulas import FORMULAS, FixedStepper
 
 _ADAPTIVE = ("dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun")
 _STEPPERS: dict[str, type[iad.AbstractStepper]] = {
@@ -20,7 +20,7 @@ _STEPPERS: dict[str, type[iad.AbstractStepper]] = {
     "implicit_euler": iad.ImplicitEuler,
     "implicit_midpoint": iad.ImplicitMidpoint,
 }
-_SCIPY = {
+_SCIPY: dict[str, Any] = {
     **dict.fromkeys(("RK23", "RK45", "DOP853"), iad.Tsit5),
     **dict.fromkeys(("BDF", "LSODA"), iad.Rodas5P),
     "Radau": iad.Radau5,
@@ -81,11 +81,28 @@ def keywords(
     return found
 
 
-def _tightest(rtol: Any) -> Any:
-    """One `rtol`, which meets each of those given for the parts of a state."""
-    if isinstance(rtol, tuple | list):
-        return min(float(_tightest(part)) for part in rtol)
-    return float(rtol.min()) if isinstance(rtol, torch.Tensor) else rtol
+def backsolve(
+    method: str, rtol: Any, atol: Any, options: dict[str, Any], inherit: bool
+) -> iad.BacksolveAdjoint:
+    """The adjoint for these settings. With `inherit`, it may keep the forward stepper."""
+    seminorm = options.get("norm") == "seminorm"
+    options = {k: v for k, v in options.items() if not (seminorm and k == "norm")}
+    if inherit and not options:
+        return iad.BacksolveAdjoint(seminorm=seminorm)
+    if method in FORMULAS:
+        raise ValueError(
+            f"An adaptive solve cannot have the `adjoint_method` {method!r}."
+        )
+    refuse_others(options.keys() & set(_JUMPS), (), "`adjoint_options`")
+    settings = keywords(method, rtol, _tightest(atol), options)
+    return iad.BacksolveAdjoint(seminorm=seminorm, **settings)
+
+
+def _tightest(tolerance: Any) -> Any:
+    """One tolerance, which meets each of those given for the parts of a state."""
+    if isinstance(tolerance, tuple | list):
+        return min(float(_tightest(part)) for part in tolerance)
+    return float(tolerance.min()) if isinstance(tolerance, torch.Tensor) else tolerance
 
 
 def _times(times: Any) -> torch.Tensor:

@@ -15,8 +15,9 @@ from ..._bridge import Exported
 from ._callback import Callback, solve
 from ._closure import Closure
 from ._outward import eager, export
+from ._state import as_state
 from ._swap import swapped
-from ._tensors import as_state, constant, torch_dtype
+from ._tensors import constant, torch_dtype
 from ._trees import split
 
 
@@ -133,4 +134,4 @@ def _promote(y0: Any, closure: Closure, has_aux: bool) -> Any:
         for x, dtype in zip(leaves, dtypes, strict=True)
     ]
     same = all(a.dtype == b.dtype for a, b in zip(leaves, wider, strict=True))
-    return None if same else treedef.unflatten(wider)
+    return None if same else jax.tree.unflatten(treedef, wider)

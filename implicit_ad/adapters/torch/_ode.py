@@ -9,17 +9,18 @@ import jax
 import jax.numpy as jnp
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 import implicit_ad as iad
 
 from ._callback import Callback, solve
 from ._closure import Closure
-from ._fixed_grid import FORMULAS, integrate, uniform_grid
-from ._methods import given, keywords, method_name, refuse_others
+from ._fixed_grid import on_grid
+from ._formulas import FORMULAS
+from ._methods import backsolve, given, keywords, method_name, refuse_others
 from ._outward import eager, export
+from ._state import as_state, like_state
 from ._swap import swapped, trains_only
-from ._tensors import as_state, common_device, widen
+from ._tensors import common_device, widen
 from ._trees import split
 from ._unstable import any_autocast
 
@@ -75,12 +76,10 @@ def odeint(
     y0, t = _prepare(func, y0, t)
     if name in FORMULAS and event_fn is None:
         refuse_others(ours, (), f"The fixed-grid method {name!r}")
-        return _on_grid(func, y0, t, name, options, recompute=False)
+        return on_grid(func, y0, t, name, options, recompute=False)
     settings = keywords(name, rtol, atol, options)
     if "solver" in ours and method is None:
-        refuse_others(
-            options.keys() & {"first_step", "max_step", "step_size"}, (), "`solver`"
-        )
+        refuse_others(options, ["jump_t", "step_t", "max_num_steps"], "A given `solver`")
         del settings["solver"]
     if twice := settings.keys() & ours.keys():
         raise ValueError(
@@ -138,24 +137,15 @@ def odeint_adjoint(
             return odeint(func, y0, t, event_fn=event_fn, **forward, **ours)
         refuse_others(ours, (), f"The fixed-grid method {name!r}")
         y0, t = _prepare(func, y0, t)
-        return _on_grid(func, y0, t, name, given(options), recompute=True)
+        return on_grid(func, y0, t, name, given(options), recompute=True)
     refuse_others(ours.keys() & {"adjoint"}, (), "`odeint_adjoint`, unlike `odeint`,")
-    seminorm = backward.get("norm") == "seminorm" and bool(backward.pop("norm"))
-    settings: dict[str, Any] = {}
-    if backward or any(
-        x is not None for x in (adjoint_rtol, adjoint_atol, adjoint_method)
-    ):
-        back_name = method_name(adjoint_method or method)
-        if back_name in FORMULAS:
-            refuse_others(["adjoint_method"], (), "With a fixed grid, an adaptive solve")
-        settings = keywords(
-            back_name,
-            rtol if adjoint_rtol is None else adjoint_rtol,
-            _smallest(atol if adjoint_atol is None else adjoint_atol),
-            backward,
-        )
-        refuse_others(backward.keys() & {"jump_t", "step_t"}, (), "`adjoint_options`")
-    adjoint = iad.BacksolveAdjoint(seminorm=seminorm, **settings)
+    adjoint = backsolve(
+        method_name(adjoint_method or method),
+        rtol if adjoint_rtol is None else adjoint_rtol,
+        atol if adjoint_atol is None else adjoint_atol,
+        backward,
+        inherit=all(x is None for x in (adjoint_rtol, adjoint_atol, adjoint_method)),
+    )
     return odeint(func, y0, t, adjoint=adjoint, **forward, **ours)
 
 
@@ -192,13 +182,6 @@ def odeint_event(
     return odeint_interface(func, y0, t, event_fn=event_fn, **kwargs)
 
 
-def _smallest(atol: Any) -> float:
-    return min(
-        float(torch.as_tensor(x, dtype=torch.float64).min())
-        for x in jax.tree.leaves(atol)
-    )
-
-
 def _real_dtype(y: Any) -> torch.dtype:
     return functools.reduce(torch.promote_types, [x.dtype for x in split(y)[0]]).to_real()
 
@@ -227,93 +210,6 @@ def _prepare(func: Any, y0: Any, t: Any) -> tuple[Any, Tensor]:
     return y0, t
 
 
-def _like_state(result: Any, t: Tensor, y: Any, source: str = "`func`") -> Any:
-    """`result` with the structure, the shapes and the dtypes of `y`."""
-    states, treedef = jax.tree.flatten(y)
-    found = jax.tree.leaves(result)
-
-    def conform(part: Any, state: Tensor) -> Tensor:
-        if not isinstance(part, Tensor):
-            raise mismatch()
-        if part.shape != state.shape:
-            if part.squeeze().shape != state.squeeze().shape:
-                raise mismatch()
-            part = part.reshape(state.shape)
-        if part.dtype == state.dtype:
-            return part
-        if part.is_complex() and not state.is_complex():
-            raise TypeError(f"{source} returned complex values, so `y0` must be complex.")
-        return part.to(state.dtype)
-
-    def mismatch() -> ValueError:
-        expected, got = (
-            [tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in xs]
-            for xs in (states, found)
-        )
-        return ValueError(
-            f"{source} must return tensors shaped like `y0`, {expected}, but returned "
-            f"{got}."
-        )
-
-    if len(found) != len(states):
-        raise mismatch()
-    return treedef.unflatten(map(conform, found, states))
-
-
-def _on_grid(
-    func: Field,
-    y0: Any,
-    t: Tensor,
-    method: str,
-    options: dict[str, Any],
-    recompute: bool,
-) -> Any:
-    allowed = ["step_size", "grid_constructor", "interp"]
-    refuse_others(options, allowed, f"The method {method!r}")
-    if "step_size" in options and "grid_constructor" in options:
-        raise ValueError("Give `step_size` or `grid_constructor`, but not both.")
-    if (interp := options.get("interp", "linear")) not in ("linear", "cubic"):
-        raise ValueError(f'`interp` must be "linear" or "cubic", but is {interp!r}.')
-    if not ((t.diff() >= 0).all() or (t.diff() <= 0).all()):
-        raise ValueError("`t` must be sorted, increasing or decreasing, with no NaN.")
-    grid = t
-    if "step_size" in options:
-        grid = uniform_grid(t, options["step_size"])
-    elif "grid_constructor" in options:
-        grid = options["grid_constructor"](func, y0, t)
-    parts, layout = split(y0)
-
-    def ravel(y: Any) -> Tensor:
-        if isinstance(y, Tensor):
-            return y.reshape(-1)
-        return torch.cat([x.reshape(-1) for x in split(y)[0]])
-
-    def unravel(flat: Tensor) -> Any:
-        if isinstance(y0, Tensor):
-            return flat.reshape(flat.shape[:-1] + y0.shape)
-        pieces = zip(flat.split([x.numel() for x in parts], -1), parts, strict=True)
-        return layout.unflatten(
-            (p if x.is_complex() else p.real)
-            .reshape(flat.shape[:-1] + x.shape)
-            .to(x.dtype)
-            for p, x in pieces
-        )
-
-    def rate(t: Tensor, y: Tensor) -> Tensor:
-        state = unravel(y)
-        return ravel(_like_state(func(t.to(y.dtype.to_real()), state), t, state))
-
-    def step(t: Tensor, y: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-        slope = rate(t, y)
-        return (y + FORMULAS[method](rate, t, y, h, slope)).to(y.dtype), slope
-
-    if recompute and torch.is_grad_enabled():
-        step = functools.partial(checkpoint, step, use_reentrant=False)
-    return unravel(
-        integrate(step, ravel(y0), t, grid, rate if interp == "cubic" else None)
-    )
-
-
 def _in_jax(
     func: Field,
     y0: Any,
@@ -326,7 +222,7 @@ def _in_jax(
     if event_fn is not None and len(t) != 2:
         raise ValueError(f"With `event_fn`, `t` must hold two times, but holds {len(t)}.")
     start = torch.as_tensor(options.get("t0", t[0])).to(t.device, _real_dtype(y0))
-    closures = [Closure(func, (start, y0), _like_state)]
+    closures = [Closure(func, (start, y0), like_state)]
     tensors, layout = split(args)
 
     def number(fn: Any, finish: Any = lambda result, t, y: result) -> int:
@@ -336,7 +232,7 @@ def _in_jax(
         closures.append(Closure(bound, (start, y0), finish))
         return len(closures) - 1
 
-    like_reset = functools.partial(_like_state, source="An event's `reset`")
+    like_reset = functools.partial(like_state, source="An event's `reset`")
     numbered = [
         dataclasses.replace(
             event,

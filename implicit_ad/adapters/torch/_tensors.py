@@ -115,28 +115,6 @@ def prepare(tensors: list[Tensor]) -> list[Tensor]:
     return tensors
 
 
-def as_state(y0: Any, others: Sequence[Tensor]) -> Any:
-    """A solver's start as inexact tensors. Numbers and integers follow `others`."""
-    given = [x for x in (*jax.tree.leaves(y0), *others) if isinstance(x, Tensor)]
-    device = next((x.device for x in given if not x.is_cpu), CPU)
-    wide = any(x.dtype in (torch.float64, torch.complex128) for x in given)
-    real = torch.float64 if wide else torch.get_default_dtype()
-
-    def convert(leaf: Any) -> Tensor:
-        if isinstance(leaf, np.ndarray | np.generic | jax.Array):
-            leaf = constant(leaf).to(device)
-        elif isinstance(leaf, int | float | complex):
-            dtype = real.to_complex() if isinstance(leaf, complex) else real
-            return torch.tensor(leaf, dtype=dtype, device=device)
-        if not isinstance(leaf, Tensor):
-            raise TypeError(f"`y0` must hold tensors, but holds a {type(leaf).__name__}.")
-        describe(leaf)
-        return leaf if is_inexact(leaf) else leaf.to(real)
-
-    # A solver of ours is a pytree, so it would be taken apart before it was noticed.
-    return jax.tree.map(convert, y0, is_leaf=lambda x: hasattr(x, "rtol"))
-
-
 def widen(leaf: Any) -> Any:
     """Half precision as float32, as autocast treats Torch's own solvers."""
     return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype in HALF else leaf

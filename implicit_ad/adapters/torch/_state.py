@@ -1,0 +1,66 @@
+"""A solver's state, and values that must be like it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._tensors import CPU, constant, describe, is_inexact
+
+
+def as_state(y0: Any, others: Sequence[Tensor]) -> Any:
+    """A solver's start as inexact tensors. Numbers and integers follow `others`."""
+    given = [x for x in (*jax.tree.leaves(y0), *others) if isinstance(x, Tensor)]
+    device = next((x.device for x in given if not x.is_cpu), CPU)
+    wide = any(x.dtype in (torch.float64, torch.complex128) for x in given)
+    real = torch.float64 if wide else torch.get_default_dtype()
+
+    def convert(leaf: Any) -> Tensor:
+        if isinstance(leaf, np.ndarray | np.generic | jax.Array):
+            leaf = constant(leaf).to(device)
+        elif isinstance(leaf, int | float | complex):
+            dtype = real.to_complex() if isinstance(leaf, complex) else real
+            return torch.tensor(leaf, dtype=dtype, device=device)
+        if not isinstance(leaf, Tensor):
+            raise TypeError(f"`y0` must hold tensors, but holds a {type(leaf).__name__}.")
+        describe(leaf)
+        return leaf if is_inexact(leaf) else leaf.to(real)
+
+    # A solver of ours is a pytree, so it would be taken apart before it was noticed.
+    return jax.tree.map(convert, y0, is_leaf=lambda x: hasattr(x, "rtol"))
+
+
+def like_state(result: Any, t: Tensor, y: Any, source: str = "`func`") -> Any:
+    """`result` with the structure, the shapes and the dtypes of `y`."""
+    states, treedef = jax.tree.flatten(y)
+    found = jax.tree.leaves(result)
+
+    def conform(part: Any, state: Tensor) -> Tensor:
+        if not isinstance(part, Tensor):
+            raise mismatch()
+        if part.shape != state.shape:
+            if part.squeeze().shape != state.squeeze().shape:
+                raise mismatch()
+            part = part.reshape(state.shape)
+        if part.dtype == state.dtype:
+            return part
+        if part.is_complex() and not state.is_complex():
+            raise TypeError(f"{source} returned complex values, so `y0` must be complex.")
+        return part.to(state.dtype)
+
+    def mismatch() -> ValueError:
+        expected, got = (
+            [tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in xs]
+            for xs in (states, found)
+        )
+        return ValueError(
+            f"{source} must return tensors shaped like `y0`, {expected}, but returned "
+            f"{got}."
+        )
+
+    if len(found) != len(states):
+        raise mismatch()
+    return jax.tree.unflatten(treedef, map(conform, found, states))
