@@ -28,6 +28,7 @@ Field = Callable[[Tensor, Any], Any]
 
 # An event may be any time away, but a solve needs a finite end.
 _HORIZON = 1e20
+_FIRST_STEP = 1e-6
 
 
 @eager
@@ -78,7 +79,9 @@ def odeint(
         refuse_others(ours, (), f"The fixed-grid method {name!r}")
         return on_grid(func, y0, t, name, options, recompute=False)
     settings = keywords(name, rtol, atol, options)
-    if "solver" in ours and method is None:
+    if ours.get("solver") is None:
+        ours.pop("solver", None)
+    elif method is None:
         refuse_others(options, ["jump_t", "step_t", "max_num_steps"], "A given `solver`")
         del settings["solver"]
     if twice := settings.keys() & ours.keys():
@@ -272,6 +275,9 @@ def _until_event(
         iad.Event(lambda t, y, fns, i=i: fns[-1](t, y)[i])
         for i in range(callbacks[-1].result.size)
     ]
+    solver = options["solver"]
+    if solver.dt is None and solver.dt0 is None:  # it must not be a share of the horizon
+        options["solver"] = dataclasses.replace(solver, dt0=_FIRST_STEP)
     end = jnp.where(t[1] < t[0], -_HORIZON, _HORIZON).astype(t.dtype)
     solution = _solution(
         callbacks, y0, jnp.stack([t[0], end]), events + crossings, **options

@@ -200,9 +200,11 @@ def test_an_event_backwards_on_a_fixed_grid_agrees_with_torchdiffeq():
     assert_close(found, expected)
 
 
-def test_an_event_that_never_comes_is_an_error():
+def test_an_event_in_float32_is_accurate_or_never_comes():
+    solve = lambda field: odeint_event(field, torch.ones(()), 0, event_fn=lambda t, y: y)
+    assert solve(lambda t, y: -2 * t)[0].item() == pytest.approx(1, rel=1e-6)
     with pytest.raises(RuntimeError, match="never crossed zero"):
-        odeint_event(lambda t, y: 0 * y, tensor(1.0), 0.0, event_fn=lambda t, y: y)
+        solve(lambda t, y: 0 * y)
 
 
 def test_our_events_take_torch_functions():
