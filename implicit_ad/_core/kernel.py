@@ -41,7 +41,7 @@ _MOVES = """
 """
 _CALLS = """
     closed_call cond custom_jvp_call custom_linear_solve implicit_ad_sealed jit scan
-    unvmap_any unvmap_max while
+    unvmap_any unvmap_max while implicit_ad_product
 """
 _REDUCTIONS = """
     argmax cumprod reduce_and reduce_max reduce_min reduce_or reduce_sum
@@ -51,9 +51,13 @@ KNOWN = frozenset((_ELEMENTWISE + _MOVES + _CALLS + _REDUCTIONS).split())
 _MAX_REDUCTION = 4095
 
 
+def has_kernels() -> bool:
+    return jaxlib.version.__version__ == "0.10.2"
+
+
 def one_kernel(fn: Callable[[], PyTree]) -> PyTree:
     """`fn()`, as one kernel where that is safe. It must never be differentiated."""
-    if jaxlib.version.__version__ != "0.10.2":
+    if not has_kernels():
         return fn()
     traced = trace(lambda _: fn(), None)
     outputs = _kernel_p.bind(*traced.consts, jaxpr=traced.program.jaxpr)
@@ -102,7 +106,8 @@ def _run_as_kernel(*inputs: Any, jaxpr: Jaxpr) -> list:
 def _lower(ctx: Any, *inputs: Any, jaxpr: Jaxpr) -> Any:
     platforms, alone, for_export = lowering_target(ctx)
     here = platforms == ("cpu",) and alone and not for_export
-    run = _run_as_kernel if here and fits_one_kernel(jaxpr) else _run
+    reads = any(aval.size for aval in ctx.avals_in)
+    run = _run_as_kernel if here and reads and fits_one_kernel(jaxpr) else _run
     return mlir.lower_fun(run, multiple_results=True)(ctx, *inputs, jaxpr=jaxpr)
 
 

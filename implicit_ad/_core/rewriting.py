@@ -1,5 +1,6 @@
-"""Running a user's traced function so that it moves no data that the user did not."""
+"""Changes to a traced function, most of them so that it moves no data on a mesh."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,20 +11,27 @@ from .tracing import equations
 from .unstable import ClosedJaxpr, Jaxpr, Literal, eval_jaxpr, varying_axes, with_inputs
 
 
-def without_sums(x: Any, axes: frozenset) -> Any:
-    """A jaxpr whose transpose does not sum a shared array's cotangents over `axes`.
-
-    The boundary does that once. Here it would be inside a loop, whose length differs
-    from one device to the next.
-    """
+def rewrite(x: Any, rule: Callable[[Any], Any]) -> Any:
+    """A jaxpr with `rule(eqn)`, of the same types, for each equation at any depth."""
     if isinstance(x, tuple):
-        items = [without_sums(item, axes) for item in x]
+        items = [rewrite(item, rule) for item in x]
         return type(x)(*items) if hasattr(x, "_fields") else tuple(items)
     if not isinstance(x, Jaxpr | ClosedJaxpr):
         return x
     if getattr(x, "jaxpr", x) is not x:
-        return x.replace(jaxpr=without_sums(x.jaxpr, axes))  # type: ignore[union-attr]
-    return x.replace(eqns=[_without_sum(eqn, axes) for eqn in x.eqns])
+        return x.replace(jaxpr=rewrite(x.jaxpr, rule))  # type: ignore[union-attr]
+    inside = lambda v: rewrite(v, rule) if _has_code(v) else v
+    params = lambda eqn: {k: inside(v) for k, v in eqn.params.items()}
+    return x.replace(eqns=[rule(eqn.replace(params=params(eqn))) for eqn in x.eqns])
+
+
+def without_sums(jaxpr: Jaxpr, axes: frozenset) -> Jaxpr:
+    """`jaxpr`, whose transpose does not sum a shared array's cotangents over `axes`.
+
+    The boundary does that once. Here it would be inside a loop, whose length differs
+    from one device to the next.
+    """
+    return rewrite(jaxpr, lambda eqn: _without_sum(eqn, axes))
 
 
 def _without_sum(eqn: Any, axes: frozenset) -> Any:
@@ -39,10 +47,7 @@ def _without_sum(eqn: Any, axes: frozenset) -> Any:
     if copied & axes:
         varying = varying_axes(eqn.outvars[0].aval)
         return eqn.replace(primitive=retype_p, params={"axes": varying})
-    params = {
-        k: without_sums(v, axes) if _has_code(v) else v for k, v in eqn.params.items()
-    }
-    return eqn.replace(params=params)
+    return eqn
 
 
 def _has_code(x: Any) -> bool:

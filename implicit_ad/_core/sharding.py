@@ -16,7 +16,7 @@ from .context import quiet, spanned
 from .devices import Boundary, Explicit, Manual, retype
 from .layout import as_arrays
 from .rewriting import run_plain, without_sums
-from .tracing import Traced, equations, trace
+from .tracing import Traced, equations, is_staging, trace
 from .trees import is_inexact, is_tracer
 from .unstable import (
     eval_jaxpr,
@@ -63,15 +63,11 @@ def on_any_mesh(*, time: bool = False, objective: bool = False) -> Callable[[F],
             if isinstance(boundary, Manual):
                 return run()
             # An abstract mesh names no devices, so it serves only inside a program.
-            return trace(lambda _: run(), None)() if not _is_staging() else run()
+            return run() if is_staging() else trace(lambda _: run(), None)()
 
         return wrapper
 
     return decorate
-
-
-def _is_staging() -> bool:
-    return is_tracer(jax.lax.neg(0.0))
 
 
 def _is_jax_array(x: Any) -> bool:

@@ -1,67 +1,130 @@
-"""Under `vmap`, working through a batch of matrices one at a time.
+"""Under `vmap`, working through a batch one member at a time.
 
-jaxlib splits a large batch of LAPACK calls over its thread pool, and blocks a thread of
-that pool while it waits. As many such calls at once as there are cores never return.
+There are two reasons to. jaxlib splits a large batch of LAPACK calls over its thread
+pool, and blocks a thread of that pool while it waits, so that as many such calls at once
+as there are cores never return. And on a CPU, a tiny solve is quicker as one kernel that
+stays in the cache and stops when it is done, than as many passes over the whole batch.
 """
 
+import enum
 import functools
+import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from .._core.tracing import trace
+from .._core.context import spanned
+from .._core.kernel import fits_one_kernel, has_kernels, one_kernel
+from .._core.rewriting import rewrite
+from .._core.tracing import Traced, trace
 from .._core.trees import is_inexact, partial_jvp
 from .._core.unstable import Primitive, ad, batching, eval_jaxpr, lowering_target, mlir
 
+# A shorter batch gains too little from a kernel.
+_MIN_KERNEL_BATCH = 64
+# Each kernel is compiled separately.
+_MAX_KERNELS, _MIN_MEMBERS_PER_CORE = 4, 2000
+# A matrix product with more terms is better made for the whole batch at once.
+_MAX_TERMS = 512
 
-def in_turn(fn: Callable, matrix: PyTree, *others: Array, always: bool = False) -> PyTree:
+
+class Loop(enum.Enum):
+    """Where a batch becomes a loop."""
+
+    ALWAYS = enum.auto()
+    ON_ONE_CPU = enum.auto()
+    AS_ONE_KERNEL = enum.auto()
+
+
+def in_turn(
+    fn: Callable, matrix: PyTree, *others: Array, loop: Loop = Loop.ON_ONE_CPU
+) -> PyTree:
     """`fn(matrix, *others)`, in a loop over any batch axis that `matrix` has.
 
     An axis that only `others` have is mapped as usual, so that one factorisation serves
-    many right-hand sides. Unless `always`, so is every axis on an accelerator or a mesh.
+    many right-hand sides.
     """
-    traced = trace(fn, matrix, *others)
-    settings = {
-        "jaxpr": traced.program.jaxpr,
-        "own": len(traced.consts),
-        "always": always,
-    }
+    return _bind(trace(fn, matrix, *others), others, loop)
+
+
+def per_member(fn: Callable[[], PyTree], backend: Any) -> PyTree:
+    """`fn()`. For a tiny `backend`, a large batch is one kernel where it can be."""
+    if not (backend.name == "tiny" and has_kernels() and spanned.value is None):
+        return fn()
+    traced = trace(lambda _: fn(), None)
+    if not fits_one_kernel(rewrite(traced.program.jaxpr, _mark_small_product)):
+        return traced()
+    return _bind(traced, (), Loop.AS_ONE_KERNEL)
+
+
+def _bind(traced: Traced, others: tuple, loop: Loop) -> PyTree:
+    program = traced.program
+    settings = {"jaxpr": program.jaxpr, "own": len(traced.consts), "loop": loop}
     outputs = _in_turn_p.bind(*traced.consts, *others, levels=(), **settings)
-    return jax.tree.unflatten(jax.tree.structure(traced.program.shape), outputs)
+    arrays = jax.tree.unflatten(jax.tree.structure(program.shape), outputs)
+    return eqx.combine(arrays, program.rest)
 
 
-def _run(*inputs: Any, jaxpr: Any, own: int, levels: tuple, always: bool) -> list:
+def _run(*inputs: Any, jaxpr: Any, own: int, levels: tuple, loop: Loop) -> list:
     """`levels` says which inputs have each batch axis, outermost first. Those lead."""
     if not levels:
         return eval_jaxpr(jaxpr, (), *inputs)
-    inner = functools.partial(
-        _run, jaxpr=jaxpr, own=own, levels=levels[1:], always=always
-    )
-    if not (always and any(levels[0][:own])):
+    inner = functools.partial(_run, jaxpr=jaxpr, own=own, levels=levels[1:], loop=loop)
+    if not (loop is Loop.ALWAYS and any(levels[0][:own])):
         return jax.vmap(inner, [0 if flag else None for flag in levels[0]])(*inputs)
 
     def member(batched: list) -> list:
-        return inner(
-            *(x if y is None else y for x, y in zip(inputs, batched, strict=True))
-        )
+        pairs = zip(inputs, batched, strict=True)
+        return inner(*(x if y is None else y for x, y in pairs))
 
     pairs = zip(inputs, levels[0], strict=True)
     return jax.lax.map(member, [x if flag else None for x, flag in pairs])
 
 
-def _lower(ctx: Any, *inputs: Any, always: bool, **params: Any) -> Any:
-    platforms, alone, _ = lowering_target(ctx)
-    run = functools.partial(_run, always=always or (platforms == ("cpu",) and alone))
-    return mlir.lower_fun(run, multiple_results=True)(ctx, *inputs, **params)
+def _run_in_kernels(*inputs: Any, levels: tuple, **params: Any) -> list:
+    """A long batch goes to several kernels, which XLA runs on as many cores."""
+    size = len(inputs[levels[0].index(True)])
+    count = max(1, min(_MAX_KERNELS, os.cpu_count() or 1, size // _MIN_MEMBERS_PER_CORE))
+    run = functools.partial(_run, levels=levels, loop=Loop.ALWAYS, **params)
+
+    def piece(i: int) -> list:
+        part = slice(i * size // count, (i + 1) * size // count)
+        xs = [x[part] if flag else x for x, flag in zip(inputs, levels[0], strict=True)]
+        return one_kernel(lambda: run(*xs))
+
+    return [jnp.concatenate(xs) for xs in zip(*map(piece, range(count)), strict=True)]
 
 
-def _abstract(*inputs: Any, jaxpr: Any, levels: tuple, **params: Any) -> tuple[list, Any]:
-    if levels:
-        run = functools.partial(_run, jaxpr=jaxpr, levels=levels, **params)
-        jaxpr = jax.make_jaxpr(run)(*inputs).jaxpr
-    return [v.aval for v in jaxpr.outvars], jaxpr.effects
+def _lower(ctx: Any, *inputs: Any, jaxpr: Any, loop: Loop, **params: Any) -> Any:
+    platforms, alone, exported = lowering_target(ctx)
+    one_cpu = platforms == ("cpu",) and alone
+    members = math.prod(ctx.avals_out[0].shape[: len(params["levels"])])
+    kernel = one_cpu and not exported and members >= _MIN_KERNEL_BATCH
+    if loop is Loop.AS_ONE_KERNEL and kernel:
+        jaxpr = rewrite(jaxpr, _mark_small_product)
+        run = functools.partial(_run_in_kernels, jaxpr=jaxpr, **params)
+    else:
+        loop = Loop.ALWAYS if loop is Loop.ON_ONE_CPU and one_cpu else loop
+        run = functools.partial(_run, jaxpr=jaxpr, loop=loop, **params)
+    return mlir.lower_fun(run, multiple_results=True)(ctx, *inputs)
+
+
+def _abstract(*inputs: Any, jaxpr: Any, levels: tuple, **_: Any) -> tuple[list, Any]:
+    sizes, depths = [], [0] * len(inputs)
+    for level in levels:
+        first = level.index(True)
+        sizes.append(inputs[first].shape[depths[first]])
+        depths = [depth + flag for depth, flag in zip(depths, level, strict=True)]
+    whole = lambda x: x.sharding.update(spec=(*[None] * len(sizes), *x.sharding.spec))
+    avals = [v.aval for v in jaxpr.outvars]
+    return [
+        x.update(shape=(*sizes, *x.shape), sharding=whole(x)) for x in avals
+    ], jaxpr.effects
 
 
 def _batch(inputs: Sequence, axes: Sequence, *, levels: tuple, **params: Any) -> tuple:
@@ -88,3 +151,31 @@ _in_turn_p.def_effectful_abstract_eval(_abstract)
 mlir.register_lowering(_in_turn_p, _lower)
 batching.primitive_batchers[_in_turn_p] = _batch
 ad.primitive_jvps[_in_turn_p] = _jvp
+
+
+def _mark_small_product(eqn: Any) -> Any:
+    """A kernel cannot call the library that XLA hands matrix products to."""
+    if eqn.primitive.name != "dot_general":
+        return eqn
+    (contracted, _), _ = numbers = eqn.params["dimension_numbers"]
+    left, out = eqn.invars[0].aval, eqn.outvars[0].aval
+    if out.size * math.prod(left.shape[axis] for axis in contracted) > _MAX_TERMS:
+        return eqn
+    return eqn.replace(primitive=_product_p, params={"numbers": numbers, "out": out})
+
+
+def _written_out(a: Array, b: Array, *, numbers: tuple, out: Any) -> Array:
+    def as_matrices(x: Array, contracted: Sequence[int], batch: Sequence[int]) -> Array:
+        free = [axis for axis in range(x.ndim) if axis not in (*contracted, *batch)]
+        shape = [
+            math.prod(x.shape[i] for i in axes) for axes in (batch, free, contracted)
+        ]
+        return x.transpose(*batch, *free, *contracted).reshape(shape).astype(out.dtype)
+
+    a, b = map(as_matrices, (a, b), *numbers)
+    return (a[:, :, None] * b[:, None]).sum(axis=-1, dtype=out.dtype).reshape(out.shape)
+
+
+_product_p = Primitive("implicit_ad_product")
+_product_p.def_abstract_eval(lambda a, b, numbers, out: out)
+mlir.register_lowering(_product_p, mlir.lower_fun(_written_out, multiple_results=False))

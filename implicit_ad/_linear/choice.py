@@ -19,7 +19,7 @@ from .sparse.skeleton import Undetectable
 from .sparse.solver import Sparse, SparseLU, pattern_for
 from .tiny import Elimination
 
-_MAX_TINY = 4
+_MAX_TINY = 8
 _MAX_DENSE = 256
 _MAX_DENSE_STEPPER = 2048
 _MAX_HYBRID = 8192

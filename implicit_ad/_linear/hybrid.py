@@ -10,7 +10,7 @@ from .._core.tracing import trace
 from .._core.unstable import unvmap_any
 from .._core.vectors import Flag, Vector, all_finite
 from .backend import Backend, Factors, Matvec, Operator, System
-from .batches import in_turn
+from .batches import Loop, in_turn
 from .krylov import Iterative, Krylov
 
 # The budget is about what the factorisation would cost.
@@ -56,7 +56,7 @@ class Hybrid(Backend):
         x, ok = self.iterative.solve(factors, matvec, b, transpose=transpose, rtol=rtol)
         needed = ~ok & ~factors.singular & all_finite(b)
         product = trace(lambda _, v: matvec(v), None, b)
-        exact, regular = in_turn(self._if_needed, product, needed, b, always=True)
+        exact, regular = in_turn(self._if_needed, product, needed, b, loop=Loop.ALWAYS)
         return jnp.where(needed, exact, x), ok | (needed & regular)
 
     def _if_needed(self, matvec: Matvec, needed: Flag, b: Vector) -> tuple[Vector, Flag]:

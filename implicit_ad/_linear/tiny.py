@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.vectors import Vector
+from .._core.vectors import Vector, matmul
 from .dense import Equilibrated, Matrix
+from .inverse import invert_in_place
 
 _MAX_UNROLLED = 4
 
@@ -18,10 +19,12 @@ class Elimination(Equilibrated):
     name = "tiny"
 
     def decompose(self, matrix: Matrix) -> tuple[Any, Vector]:
-        return gauss_jordan(matrix)
+        inverse = invert_in_place(matrix)
+        # The reciprocal of each pivot is among the sizes of the inverse's rows.
+        return inverse, 1 / jnp.abs(inverse).max(axis=1)
 
     def substitute(self, decomposition: Any, b: Vector, transpose: bool) -> Vector:
-        return b @ decomposition if transpose else decomposition @ b
+        return matmul(b, decomposition if transpose else decomposition.T)
 
 
 def gauss_jordan(matrix: Matrix) -> tuple[Matrix, Vector]:

@@ -6,6 +6,7 @@
 import json
 import re
 import sys
+import traceback
 
 import jax
 import jax.numpy as jnp
@@ -193,5 +194,8 @@ if __name__ == "__main__":
         jax.config.update("jax_num_cpu_devices", 4)
     for name in sys.argv[1:] or CHECKS:
         check, *arguments = CHECKS[name]
-        check(*arguments)
-        print("passed", name, flush=True)
+        try:
+            check(*arguments)
+            print("passed", name, flush=True)
+        except Exception:
+            traceback.print_exc()

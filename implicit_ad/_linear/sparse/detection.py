@@ -12,7 +12,7 @@ import scipy.sparse
 
 from ..._core.extras import require
 from ..._core.tracing import Program, Traced, trace
-from ..._core.trees import is_tracer
+from ..._core.trees import is_inexact, is_tracer
 from ..._core.unstable import eval_context
 from ..backend import System
 from .pattern import Pattern
@@ -51,10 +51,8 @@ def _outcome(program: Program, *conditions: Any) -> list[Pattern | str]:
 def detect(system: System, limits: Limits) -> Pattern:
     """The pattern of the Jacobian of `system.fn` at any point, with any coefficients."""
     fn = trace(lambda _, y: system.fn(y), None, system.y)
-    # Only integers are read: a coefficient that is zero now need not stay so.
-    readable = tuple(
-        not is_tracer(x) and jnp.issubdtype(x.dtype, jnp.integer) for x in fn.consts
-    )
+    # Only indices are read: a coefficient that is zero now need not stay so.
+    readable = tuple(not (is_tracer(x) or is_inexact(x)) for x in fn.consts)
     indices = _indices_read(fn.program, readable)
 
     def read(i: int) -> Any:
@@ -97,8 +95,11 @@ def _detect(fn: Traced, y: Any, known: list, limits: Limits) -> Pattern:
             found = require("asdex", "sparse").jacobian_sparsity(
                 lambda v: skeleton()(v), ones
             )
-        except (NotImplementedError, TypeError, ValueError) as error:
-            raise Undetectable(f"asdex could not follow it ({error})") from error
+        except (Undetectable, ModuleNotFoundError):
+            raise
+        except Exception as error:
+            # That includes a release of asdex which cannot be imported with this JAX.
+            raise Undetectable(f"asdex failed ({error!r})") from error
     entries = np.ones(len(found.rows), bool), (found.rows, found.cols)
     return Pattern.of(scipy.sparse.coo_array(entries, (y.size, y.size)), given=False)
 

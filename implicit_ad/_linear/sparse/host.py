@@ -6,6 +6,7 @@ is a pure function, up to the tolerance of a solve.
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -41,23 +42,33 @@ class Solve:
     transpose: bool = False
 
     def __call__(self, values: np.ndarray, rtol: np.ndarray, b: np.ndarray) -> np.ndarray:
-        x = np.zeros_like(b)
-        with np.errstate(all="ignore"):
-            for member, part in _members(values):
-                rows = b[part].reshape(-1, b.shape[-1])
-                if rows.any():
-                    matrix = self._matrix(values[member], member)
-                    solved = matrix.solve(rows, self.transpose, float(rtol.min()))
-                    x[part] = solved.reshape(x[part].shape)
-                    self._keep(matrix, member)
+        tightest = min(rtol.flat)
+        if values.ndim == 2:
+            return self._solve(values, (), tightest, b)
+        x = np.empty_like(b)
+        for member, part in _members(values):
+            x[part] = self._solve(values[member], member, tightest, b[part])
         return x
+
+    def _solve(
+        self, values: np.ndarray, member: tuple, rtol: Any, b: np.ndarray
+    ) -> np.ndarray:
+        if self.reuse and not b.any():
+            return np.zeros_like(b)
+        with np.errstate(all="ignore"):
+            matrix = self._matrix(values, member)
+            held = matrix.inverse
+            x = matrix.solve(b.reshape(-1, b.shape[-1]), self.transpose, float(rtol))
+        if matrix.inverse is not held:
+            self._keep(matrix, member)
+        return x.reshape(b.shape)
 
     def _key(self, values: np.ndarray, member: tuple) -> tuple:
         return self.pattern.key, values.dtype.char, member
 
     def _matrix(self, values: np.ndarray, member: tuple) -> Matrix:
         last = store.get(self._key(values, member))
-        if last is not None and np.array_equal(last.values, values):
+        if last is not None and (last.values == values).all():
             return last
         keeper.start()
         earlier = last.inverse if last is not None and self.reuse else None
@@ -85,6 +96,6 @@ class IsSingular(Solve):
 def _members(values: np.ndarray) -> Iterator[tuple[tuple, tuple]]:
     """The index of each matrix, and that of the part of a batch which shares it."""
     shape = values.shape[:-2]
-    for member in np.ndindex(*shape) if shape else [()]:
+    for member in np.ndindex(*shape):
         pairs = zip(member, shape, strict=True)
         yield member, tuple(i if size > 1 else slice(None) for i, size in pairs)

@@ -57,6 +57,7 @@ class Matrix:
 
     def solve(self, b: np.ndarray, transpose: bool, rtol: float) -> np.ndarray:
         """The solution for each row of `b`, or NaN."""
+        b = b.astype(self._entries.dtype, copy=False)
         if self.usable and not self.exact and len(b) == 1:
             x = self._iterate(b[0], transpose, rtol)
             if x is not None:
@@ -64,7 +65,7 @@ class Matrix:
         if self.usable and not self.exact:
             self._factorise()
         if self.inverse is None or not self.usable:
-            return np.full_like(b, np.nan)
+            return np.where(b.any(axis=1, keepdims=True), np.nan, b)
         x = self.inverse(b, transpose)
         return x if self.plan.banded else self._refine(x, b, transpose)
 

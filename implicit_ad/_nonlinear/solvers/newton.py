@@ -119,7 +119,7 @@ def newton_step(
     rate = end.merit / length(start[1])
     unsolved = ~found & ~turned & ~done & (rate > _MIN_RATE_IF_UNSOLVED)
     code = first_failure(
-        (unsolved & (not problem.backend.direct), Code.linear_solve_failed),
+        (unsolved & (not problem.backend.dense), Code.linear_solve_failed),
         (stuck | (progress.stagnant & ~done), Code.stalled),
     )
     forcing = _forcing(frozen, end, rate, estimate)

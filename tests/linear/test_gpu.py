@@ -1,0 +1,52 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import implicit_ad as iad
+from tests.linear.problems import laplacian, laplacian_matrix, root
+
+pytestmark = pytest.mark.gpu
+TOLERANCES = [(np.float32, 2e-3), (np.float64, 1e-6)]
+
+
+def assert_on_gpu(x):
+    assert {device.platform for device in x.devices()} == {"gpu"}
+
+
+@pytest.mark.parametrize("dtype, rtol", TOLERANCES)
+@pytest.mark.parametrize("n", [3, 50, 1000, 100_000])
+def test_a_batch_of_roots_and_its_gradient(n, dtype, rtol):
+    # For a uniform p on a ring the differences vanish, so y^3 + y = p and y = 2.
+    fn = lambda y, p: y**3 + y + (y - jnp.roll(y, 1)) - p
+
+    def mean(p):
+        sol = iad.root_find(fn, jnp.ones(n, dtype), p)
+        assert sol.stats["linear_solver"] != "sparse"
+        return sol.value.mean()
+
+    value, gradient = jax.jit(jax.vmap(jax.value_and_grad(mean)))(jnp.full(4, 10, dtype))
+    assert_on_gpu(gradient)
+    np.testing.assert_allclose(value, 2, rtol=rtol)
+    np.testing.assert_allclose(gradient, 1 / 13, rtol=rtol)
+
+
+@pytest.mark.parametrize("dtype, rtol", TOLERANCES)
+@pytest.mark.parametrize("stepper", [iad.Tsit5, iad.Rodas5P, iad.Kvaerno5, iad.Radau5])
+def test_an_ode_and_its_gradient(stepper, dtype, rtol):
+    field, ts = lambda t, y, k: -k * y, jnp.array([0, 1], dtype)
+    solver = stepper(rtol / 100, rtol / 1000)
+    end = lambda k: iad.odeint(field, jnp.ones(40, dtype), ts, k, solver=solver).value[
+        -1, 0
+    ]
+    gradient = jax.grad(end)(jnp.array(2, dtype))
+    assert_on_gpu(gradient)
+    np.testing.assert_allclose(gradient, -np.exp(-2), rtol=rtol)
+
+
+def test_a_given_sparse_solver_calls_the_host():
+    solver = iad.SparseLU(laplacian_matrix(50))
+    fn = lambda u, p: laplacian(u) * 51**2 - p
+    gradient = jax.grad(lambda p: root(fn, jnp.zeros(50), p, solver).value.mean())(1.0)
+    assert_on_gpu(gradient)
+    np.testing.assert_allclose(gradient, 52 / (12 * 51), rtol=1e-9)
