@@ -95,7 +95,8 @@ def test_an_input_of_length_one_is_broadcast():
 
 def test_tangent_of_an_implicit_law_at_many_points():
     def stress(strain):
-        return iad.root_find(lambda s, e: s + (s @ s) * s - e, jnp.zeros(6), strain).value
+        fn = lambda s, e: s + (s @ s) * s - e
+        return iad.root_find(fn, jnp.zeros(6), strain, solver=iad.Newton()).value
 
     taped = to_pyadjoint(jax.vmap(stress), pointwise=True)
     s = rng.normal(size=(20_000, 6)) / 4
