@@ -241,7 +241,7 @@ class _Typed(eqx.Module):
         return _Typed(out, self.crossing, (), None) if isinstance(out, _Linear) else out
 
     def _evaluate(self, traced: Traced, passed: set[int]) -> PyTree:
-        """`traced()`, where what it closes over has crossed the boundary and come back."""
+        """`traced()`, where what it closes over has been across the boundary."""
         boundary, consts, shared = self.crossing.boundary, [], frozenset[Any]()
         for x in traced.consts:
             if _is_jax_array(x) and id(x) not in passed:
@@ -260,7 +260,7 @@ class _Typed(eqx.Module):
         outputs = eval_jaxpr(
             without_sums(jaxpr, shared) if shared else jaxpr, (), *consts
         )
-        # An output that depends only on shared arrays must not sum their cotangents either.
+        # Nor may an output that depends only on shared arrays sum their cotangents.
         if shared:
             outputs = [retype(x, varying_axes(x) | shared) for x in outputs]
         return _assemble(traced, outputs)

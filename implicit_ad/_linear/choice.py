@@ -73,7 +73,7 @@ def _automatic(system: System) -> Backend:
 
 
 def _worthwhile_pattern(system: System) -> Pattern | None:
-    """The Jacobian's pattern, if a sparse factorisation is available and will be cheap."""
+    """The Jacobian's pattern, if a sparse factorisation is available and cheap."""
     if system.y.size > _MAX_SPARSE or not near_host():
         return None
     try:

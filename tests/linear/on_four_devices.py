@@ -32,7 +32,7 @@ def split(x, mesh):
 
 
 def run_sharded(solve, p, shared, exact):
-    """Check the value and gradients of sum(solve(p, shared)), and that none is gathered."""
+    """Check solve(p, shared) and the gradients of its sum, and that none is gathered."""
 
     def loss(p, shared):
         value = solve(p, shared)

@@ -119,5 +119,5 @@ def _check_cost(skeleton: Callable[[], Skeleton], ones: Any, limits: Limits) -> 
     memory = _BYTES_PER_SET * sets + _BYTES_PER_MEMBER * members
     if not (paths <= limits.paths and memory <= limits.memory):
         raise Undetectable(
-            f"it is too large or too dense, so that this could take {memory / 1e9:,.0f} GB"
+            f"it is too large or too dense, and this could take {memory / 1e9:,.0f} GB"
         )

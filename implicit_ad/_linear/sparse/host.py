@@ -5,6 +5,7 @@ is a pure function, up to the tolerance of a solve.
 """
 
 import dataclasses
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,9 @@ from .factorisations import plan_for
 from .matrix import Matrix
 from .pattern import Pattern
 from .store import keeper, store
+
+# XLA makes independent calls at once, and they may be for the same matrix.
+_lock = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +59,7 @@ class Solve:
     ) -> np.ndarray:
         if self.reuse and not b.any():
             return np.zeros_like(b)
-        with np.errstate(all="ignore"):
+        with _lock, np.errstate(all="ignore"):
             matrix = self._matrix(values, member)
             held = matrix.inverse
             x = matrix.solve(b.reshape(-1, b.shape[-1]), self.transpose, float(rtol))
@@ -85,7 +89,7 @@ class IsSingular(Solve):
 
     def __call__(self, values: np.ndarray, _: np.ndarray, like: np.ndarray) -> np.ndarray:
         singular = np.zeros_like(like)
-        with np.errstate(all="ignore"):
+        with _lock, np.errstate(all="ignore"):
             for member, part in _members(values):
                 matrix = self._matrix(values[member], member)
                 singular[part] = matrix.is_singular()

@@ -114,7 +114,7 @@ class Pattern:
 
     @functools.cached_property
     def narrow_order(self) -> np.ndarray:
-        """The reverse Cuthill-McKee order, which gathers the entries near the diagonal."""
+        """The reverse Cuthill-McKee order, which brings entries near the diagonal."""
         return csgraph.reverse_cuthill_mckee(self.matrix)
 
     @functools.cached_property

@@ -47,7 +47,7 @@ class SparseLU(eqx.Module):
         def bratu(u, lam):
             return jnp.diff(jnp.pad(u, 1), 2) * 101**2 + lam * jnp.exp(u)
 
-        pattern = scipy.sparse.diags_array([1.0] * 3, offsets=[-1, 0, 1], shape=(100, 100))
+        pattern = sum(jnp.eye(100, k=k) for k in (-1, 0, 1))
         solver = iad.Newton(linear_solver=iad.SparseLU(pattern))
         iad.root_find(bratu, jnp.zeros(100), 1.0, solver=solver)
         ```
