@@ -90,7 +90,8 @@ class Accuracy(eqx.Module):
         # A guess that is far too large must not loosen the tolerance.
         largest = max_norm(y)
         capped = jnp.minimum(self.guess, jnp.maximum(largest, 1))
-        return jnp.where(self.guess == 0, largest, capped)
+        others = jnp.maximum(largest, jnp.minimum(max_norm(self.guess), 1))
+        return jnp.where(self.guess == 0, others, capped)
 
     def _magnitude(self, y: Vector) -> Vector:
         sizes = self.layout.sizes

@@ -90,7 +90,10 @@ def _next_round(
         running, lambda it: _step(problem, solver, it), last.iteration
     )
     settled, y = problem.settle(it.y)
-    verdict = check(settled, y, solver.correction(problem, y, it.state), solver.slack)
+    correction = solver.correction(problem, y, it.state)
+    verdict = check(settled, y, correction, solver.slack)
+    if solver.takes_correction:
+        y = jnp.where(verdict.ok & (verdict.error <= 1), problem.clip(y + correction), y)
     stalled = it.status.code == Code.stalled
     if not solver.estimates_error:
         # It cannot tell when it has come down to noise, where it may even break down.
@@ -98,15 +101,13 @@ def _next_round(
         stalled |= ((last.checks > 0) & ~gained) | (it.done & (it.steps >= max_steps))
         stalled |= it.status.code == Code.diverged
     stopped = (it.steps >= max_steps) | (it.status.code != Code.success)
-    state = solver.resume(problem, y, it.state, verdict.error)
-    return _Round(
-        dataclasses.replace(it, y=y, state=state),
-        verdict,
-        last.checks + 1,
-        last.check_evaluations + verdict.evaluations,
-        stalled,
-        finished=verdict.ok | stalled | stopped,
-    )
+    finished = verdict.ok | stalled | stopped
+    state, status = solver.resume(problem, y, it.state, verdict.error), it.status
+    if solver.estimates_error:
+        status = select(finished, status, solver.status(problem, y, state))
+    it = dataclasses.replace(it, y=y, state=state, status=status)
+    evaluations = last.check_evaluations + verdict.evaluations
+    return _Round(it, verdict, last.checks + 1, evaluations, stalled, finished)
 
 
 def _step(
@@ -128,6 +129,12 @@ def _conclude(
 ) -> Outcome:
     it, verdict = end.iteration, end.verdict
     solved = verdict.ok | (end.stalled & verdict.ok_if_stalled)
+    last = _Best(it.y, it.status.merit, it.steps)
+    answer, residual_norm, sound_start = when(
+        ~solved | solver.takes_correction,
+        lambda: _compared_with_start(problem, y0, select(solved, last, it.best), solved),
+        (last, verdict.residual_norm, jnp.array(True)),
+    )
     given_up = it.status.code != Code.success
     specific = given_up & ~jnp.isin(it.status.code, jnp.array(_SYMPTOMS, jnp.int32))
     code = first_failure(
@@ -135,14 +142,10 @@ def _conclude(
         (False if problem.box is None else ~problem.box.valid, Code.bad_bounds),
         (solved, Code.success),
         (specific, it.status.code),
-        (~(all_finite(y0) & jnp.isfinite(it.best.merit)), Code.nonfinite_start),
+        (~sound_start, Code.nonfinite_start),
         (given_up, it.status.code),
         (end.stalled, Code.not_a_solution),
         (True, Code.max_steps),
-    )
-    y = jnp.where(solved, it.y, it.best.y)
-    residual_norm = when(
-        ~solved, lambda: max_norm(problem.residual(y)), verdict.residual_norm
     )
     evaluations, factorisations = solver.work(problem, it.state, it.steps, end.checks)
     stats = {
@@ -151,7 +154,19 @@ def _conclude(
         "factorisations": factorisations,
         "residual_norm": residual_norm,
     }
-    return Outcome(y, code, jnp.where(solved, it.steps, it.best.step), stats)
+    return Outcome(answer.y, code, answer.step, stats)
+
+
+def _compared_with_start(
+    problem: Problem, y0: Vector, answer: _Best, solved: Flag
+) -> tuple[_Best, Scalar, Flag]:
+    """`answer` or a better `y0`, its residual, and whether `y0` was a sound start."""
+    measure = lambda y: (problem.merit(y), max_norm(problem.residual(y)))
+    merits, residuals = jax.lax.map(measure, jnp.stack([y0, answer.y]))
+    sound = all_finite(y0) & jnp.isfinite(merits[0]) & jnp.isfinite(residuals[0])
+    start = _Best(y0, merits[0], jnp.int32(0)), residuals[0]
+    better = sound & ~solved & (merits[0] < merits[1])
+    return *select(better, start, (answer, residuals[1])), sound
 
 
 def replay(

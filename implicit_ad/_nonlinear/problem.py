@@ -121,7 +121,14 @@ class Minimum(Problem):
         return self.fn(y)[0]
 
     def gradient(self, y: Vector) -> Vector:
-        return jax.grad(self.merit)(y)
+        return self._merit_and_gradient(y)[1]
+
+    def _merit_and_gradient(self, y: Vector) -> tuple[Scalar, Vector]:
+        try:
+            return jax.value_and_grad(self.merit)(y)
+        except ValueError:
+            # `fn` holds a `lax.while_loop`, which has only a forward mode.
+            return self.merit(y), jax.jacfwd(self.merit)(y)
 
     def residual(self, y: Vector) -> Vector:
         if self.held is None:
@@ -143,8 +150,7 @@ class Minimum(Problem):
 
     def model(self, y: Vector) -> Quadratic:
         """The Taylor expansion, whose Hessian is formed if the backend is dense."""
-        both = jax.value_and_grad(self.merit)
-        (objective, gradient), derivative = jax.linearize(both, y)
+        (objective, gradient), derivative = jax.linearize(self._merit_and_gradient, y)
         hessian = Operator(lambda v: derivative(v)[1], y, (y,))
         if self.backend.dense:
             hessian = as_operator(hessian.matrix(), y)

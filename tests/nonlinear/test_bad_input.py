@@ -69,8 +69,8 @@ def test_a_guess_of_nan_and_too_few_steps(solve):
         lambda p, throw: solve(POSED[solve], y0, p, max_steps=1, throw=throw)
     )
     assert_fails(start(np.nan), "nonfinite_start", "not finite")
-    sol = assert_fails(start(5.0), "max_steps", "within `max_steps`")
-    assert 0 < sol.value < 5
+    sol = assert_fails(start(4.0), "max_steps", "within `max_steps`")
+    assert 0 < sol.value < 4
 
 
 def test_bounds_that_exclude_the_root_or_everything():

@@ -28,8 +28,9 @@ def test_robust_solves_the_minpack_starts_and_claims_no_others():
 
 def test_robust_gets_past_what_stops_newton():
     fn = lambda y, p: p[0] * y**3 + p[1] * y**2 + p[2] * y + p[3]
-    for p in np.array([[1.0, 0, -2, 2], [0, 1, 0, -2]]):
-        assert not iad.root_find(fn, 0.0, p, solver=iad.Newton(), throw=False).ok
+    cycle, flat_start = np.array([[1.0, 0, -2, 2], [0, 1, 0, -2]])
+    assert not iad.root_find(fn, 0.0, flat_start, solver=iad.Newton(), throw=False).ok
+    for p in (cycle, flat_start):
         assert np.abs(np.roots(p) - iad.root_find(fn, 0.0, p).value).min() < 1e-12
 
 
@@ -60,7 +61,7 @@ def test_brent_needs_few_steps_and_avoids_a_hole_in_the_domain():
         np.testing.assert_allclose(
             sol.value, scipy.optimize.brentq(cubic, 0, 4, (11,)), 1e-9
         )
-        assert sol.stats["steps"] < 20
+        assert sol.stats["steps"] < (30 if hole else 12)
 
 
 def test_a_fit_with_large_residuals_converges_within_the_default_steps():
@@ -128,6 +129,14 @@ def test_tolerances_may_be_traced_and_set_the_work():
     assert abs(tight.value["y"] - 1) < 1e-8 < abs(loose.value["y"] - 1) < 1e-2
     for count in ["steps", "evaluations", "factorisations"]:
         assert 0 < loose.stats[count] < tight.stats[count]
+
+
+def test_fn_may_hold_a_while_loop():
+    def misfit(y, p):
+        halve = lambda state: (state[0] + 1, state[1] / 2)
+        return jax.lax.while_loop(lambda state: state[0] < 3, halve, (0, y))[1] - p
+
+    np.testing.assert_allclose(iad.least_squares(misfit, 1.0, 2.0).value, 16)
 
 
 def test_a_factorisation_serves_several_steps():

@@ -137,6 +137,8 @@ class Anderson(Tracked):
         ```
     """
 
+    takes_correction = True
+
     def default_rtol(self, minimises: bool, size: int) -> dict[str, float]:
         # The largest of very many rounding errors leaves less room.
         return {"float64": 1e-9, "float32": 1e-5 if size <= _SHORT else 2e-4}
@@ -181,15 +183,13 @@ class Anderson(Tracked):
         improved = point.merit < state.lowest
         idle = jnp.where(improved, 0, state.idle + 1)
         near = max_norm(step / problem.accuracy.noisy(stop_gradient(point.y))) <= 1
-        stagnant = near & (idle >= _PATIENCE_IN_NOISE) & (state.stage != _Stage.plain)
+        done |= near & (idle >= _PATIENCE_IN_NOISE) & (state.stage != _Stage.plain)
         blown = point.merit > _BLOW_UP * state.start.merit
         lost = blown | ((idle >= _PATIENCE) & (state.stage == _Stage.guarded))
         # Plain iteration may wander for long, but not for ever.
         lost |= (idle >= 3 * _PATIENCE) & (state.stage == _Stage.plain)
-        restart = lost & ~done & ~stagnant & (state.stage < _Stage.free)
-        code = first_failure(
-            (stagnant & ~done, Code.stalled), (lost & ~restart & ~done, Code.diverged)
-        )
+        restart = lost & ~done & (state.stage < _Stage.free)
+        code = first_failure((lost & ~restart & ~done, Code.diverged))
 
         change = trial.residual - last.residual
         image = trial.y - last.y - state.mixing * change
@@ -218,12 +218,26 @@ class Anderson(Tracked):
 
     def resume(self, problem: Problem, y: Vector, state: _State, error: Scalar) -> _State:
         caution = jnp.fmin(2 * error / state.stride, 1e3 * state.caution)
-        # From a residual of zero, no step leads anywhere.
-        code = first_failure((state.point.merit == 0, Code.not_a_solution))
+        state = dataclasses.replace(
+            state, caution=jnp.maximum(caution, 2 * state.caution)
+        )
+        stuck = (
+            (state.point.merit == 0) | (state.idle >= _PATIENCE_IN_NOISE) | (error <= 1)
+        )
+        accuracy = problem.accuracy
+        noise = (error > 1) & (error <= max_norm(accuracy.noisy(y) / accuracy.allowed(y)))
+        # A leap may have landed where the map has only flattened out.
+        restart = stuck & ~noise & (state.stage == _Stage.guarded)
+        status = Status(
+            state.status.merit, first_failure((stuck & ~restart, Code.stalled))
+        )
         return dataclasses.replace(
             state,
-            status=Status(state.status.merit, code),
-            caution=jnp.maximum(caution, 2 * state.caution),
+            status=status,
+            point=select(restart, state.start, state.point),
+            stage=state.stage + restart,
+            lowest=jnp.where(restart, state.start.merit, state.lowest),
+            idle=jnp.where(restart, 0, state.idle),
         )
 
 

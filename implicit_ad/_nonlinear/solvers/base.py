@@ -76,6 +76,8 @@ class AbstractNonlinearSolver(eqx.Module):
 
     # Whether a claim of success rests on the error, and not only on a short step.
     estimates_error: ClassVar[bool] = False
+    # Whether an accepted answer gains the correction that the check has found for it.
+    takes_correction: ClassVar[bool] = False
     # How many times its tolerance the error of an accepted answer may be.
     slack: ClassVar[float] = 1.0
     # The fraction of its guess below which the check takes an entry for zero.

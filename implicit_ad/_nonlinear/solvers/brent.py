@@ -59,6 +59,8 @@ class Brent(Tracked):
         ```
     """
 
+    takes_correction = True
+
     def init(self, problem: Problem, y: Vector) -> _State:
         lower, upper, code = bracket(problem)
         best, far = _ordered(upper, lower)
@@ -145,6 +147,6 @@ def _interpolation(a: Sample, b: Sample, c: Sample) -> Scalar:
 
 def _next_shrink(state: _State, step: Scalar) -> Scalar:
     """After a NaN, try another part of the bracket; these are spread all over it."""
-    whole = (state.far.x - state.best.x) / step
     golden = (5**0.5 - 1) / 2
-    return whole * ((state.shrink / whole + golden) % 1)
+    fraction = (golden * state.work.evaluations.astype(step.dtype)) % 1
+    return fraction * (state.far.x - state.best.x) / step

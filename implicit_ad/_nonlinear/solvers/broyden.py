@@ -78,6 +78,8 @@ class Broyden(Tracked):
         ```
     """
 
+    takes_correction = True
+
     def init(self, problem: Problem, y: Vector) -> _State:
         shape = jax.eval_shape(lambda: _first_guess(problem, y))
         guess = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shape)

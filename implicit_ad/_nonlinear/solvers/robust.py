@@ -38,14 +38,15 @@ class _Method(enum.IntEnum):
     trust_region = 2
 
 
-# Each stage's method, and roughly what multiple of the guess it starts from, which keeps
-# the sign of each unknown. The last stage has unlimited patience.
+# Each stage's method, and roughly what multiple of the guess it starts from. The last
+# stage has unlimited patience.
 _STAGES = (
     (_Method.line_search, 1.0),
     (_Method.undamped, 1.0),
     (_Method.trust_region, 1.0),
     (_Method.line_search, 0.01),
     (_Method.trust_region, 4.0),
+    (_Method.line_search, -2.0),
     (_Method.line_search, 1.0),
 )
 _METHODS, _MULTIPLES = map(np.array, zip(*_STAGES, strict=True))
@@ -191,6 +192,10 @@ def _descent(
     else:
         matrix = jacobian.dense
         backward = lambda v: scale * matmul(v, matrix) / size
-    gradient = jnp.where(wanted, backward(value / size), 0)
+    try:
+        gradient = jnp.where(wanted, backward(value / size), 0)
+    except ValueError:
+        # `fn` holds a `lax.while_loop`, which has no transpose. The stage is skipped.
+        return jnp.zeros_like(y)
     steps, rtol = min(4 * y.size, _MAX_CG_STEPS), problem.layout.eps**0.5
     return scale * steihaug(lambda v: backward(forward(v)), gradient, radius, rtol, steps)
