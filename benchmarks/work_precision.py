@@ -84,11 +84,10 @@ def main():
     }
     neural = panels["Neural ODE (non-stiff)"]
     print("\nNeural ODE, warm time at equal gradient error\n")
-    print_table([
-        {"gradient error": f"{error:.0e}"}
-        | {name: f"{1e3 * time_at(points, error):.1f} ms" for name, points in neural.items()}
-        for error in (1e-4, 1e-6, 1e-8)
-    ])  # fmt: skip
+    times = lambda error: {
+        k: f"{1e3 * time_at(x, error):.1f} ms" for k, x in neural.items()
+    }
+    print_table([{"gradient error": f"{e:.0e}"} | times(e) for e in (1e-4, 1e-6, 1e-8)])
     figure, axes = plt.subplots(1, 2, figsize=(11, 4.5), layout="constrained")
     for panel, (title, curves) in zip(axes, panels.items(), strict=True):
         for name, (errors, times) in curves.items():

@@ -4,7 +4,8 @@ The standard errors come from differentiating the fit in the measurements: a der
 through a least-squares solve, through a stiff ODE solve.
 
 The thermal isomerisation of alpha-pinene was measured by Fuguitt & Hawkins (1947). It is
-problem 8 of Dolan, More & Munson, Benchmarking Optimization Software with COPS 3.0 (2004).
+problem 8 of Dolan, More & Munson, Benchmarking Optimization Software with COPS 3.0
+(2004).
 """
 
 import jax

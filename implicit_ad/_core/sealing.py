@@ -11,17 +11,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jaxtyping import PyTree
 
-from .tracing import trace
-from .trees import is_inexact, is_tracer, partial_jvp, replace
+from .tracing import is_staging, trace
+from .trees import is_inexact, partial_jvp, replace
 from .unstable import Jaxpr, Primitive, ad, batching, eval_jaxpr, mlir
 
 
 def sealed(fn: Callable[[], PyTree]) -> PyTree:
     """`fn()`, as one equation of whatever program is being traced."""
-    if not is_tracer(jax.lax.neg(np.float32(0))):
+    if not is_staging():
         return fn()  # There is no program, and `fn` may need concrete values.
     traced = trace(lambda _: fn(), None)
     jaxpr = traced.program.jaxpr

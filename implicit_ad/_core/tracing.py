@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from .unstable import ClosedJaxpr, Jaxpr, Literal, eval_jaxpr, with_inputs
+from .unstable import ClosedJaxpr, Jaxpr, Literal, Tracer, Var, eval_jaxpr, with_inputs
+
+_MAX_LIFTED = 64
 
 
 class Program:
@@ -81,9 +83,37 @@ def trace(fn: Callable, params: PyTree, *inputs: Any) -> Traced:
     read |= {id(v) for v in whole.outvars}
     values = zip(variables, [*closed.consts, *leaves], strict=True)
     used = [(v, x) for v, x in values if id(v) in read]
+    eqns, numbers = (whole.eqns, []) if is_staging() else _lift_numbers(whole.eqns)
+    used += numbers
     invars = [v for v, _ in used] + list(whole.invars[len(leaves) :])
-    program = Program(with_inputs(whole, invars), shape, rest[0], static)
+    program = Program(with_inputs(whole, invars, eqns), shape, rest[0], static)
     return Traced(program, [x if _is_numeric(x) else jnp.asarray(x) for _, x in used])
+
+
+def is_staging() -> bool:
+    """Whether operations are going into a program, as under jit, instead of running."""
+    return isinstance(jax.lax.neg(np.float32(0)), Tracer)
+
+
+def _lift_numbers(eqns: list) -> tuple[list, list]:
+    """`eqns` with variables for their float literals, and each variable with its value.
+
+    An eager call then does not compile again for each new Python float.
+    """
+    numbers: list = []
+
+    def lift(v: Any) -> Any:
+        literal = isinstance(v, Literal) and not v.aval.shape and v.aval.dtype.kind == "f"
+        # A zero may be part of the Jacobian's structure.
+        if not literal or v.val == 0 or len(numbers) >= _MAX_LIFTED:
+            return v
+        numbers.append((Var(v.aval), np.asarray(v.val, v.aval.dtype)))
+        return numbers[-1][0]
+
+    # A power is much cheaper if its exponent is known.
+    fixed = lambda eqn: eqn.primitive.name == "pow"
+    eqns = [e if fixed(e) else e.replace(invars=list(map(lift, e.invars))) for e in eqns]
+    return eqns, numbers
 
 
 def equations(x: Any) -> Iterator[Any]:

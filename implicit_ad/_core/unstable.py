@@ -11,6 +11,7 @@ from jax.extend.core import (
     Jaxpr,
     Literal,
     Primitive,
+    Var,
     jaxprs_in_params,
     set_current_trace,
     take_current_trace,
@@ -26,6 +27,7 @@ __all__ = [
     "Primitive",
     "ShapedArray",
     "Tracer",
+    "Var",
     "ad",
     "batching",
     "eval_context",
@@ -46,10 +48,11 @@ __all__ = [
 ]
 
 
-def with_inputs(jaxpr: Jaxpr, invars: list) -> Jaxpr:
-    """`jaxpr` with no constants and just these inputs."""
+def with_inputs(jaxpr: Jaxpr, invars: list, eqns: list | None = None) -> Jaxpr:
+    """`jaxpr` with no constants and just these inputs, and perhaps other equations."""
+    eqns = jaxpr.eqns if eqns is None else eqns
     names = jaxpr.debug_info.with_unknown_names()
-    return Jaxpr((), invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, names)
+    return Jaxpr((), invars, jaxpr.outvars, eqns, jaxpr.effects, names)
 
 
 def lowering_target(ctx: Any) -> tuple[tuple[str, ...], bool, bool]:

@@ -11,9 +11,9 @@ from implicit_ad._core.kernel import one_kernel
 
 def everything(x):
     z, k = lax.complex(x, x[::-1]), jnp.nan_to_num(x).astype(jnp.int32)
-    unary = ["abs", "cos", "exp", "expm1", "floor", "log", "log1p", "negative", "sign", "sin", "sqrt", "square", "tanh"]
+    unary = "abs cos exp expm1 floor log log1p negative sign sin sqrt square tanh"
     return [
-        *(getattr(jnp, name)(x) for name in unary),
+        *(getattr(jnp, name)(x) for name in unary.split()),
         *(
             f(x, x[1])
             for f in (jnp.arctan2, jnp.maximum, jnp.minimum, jnp.power, lax.rem)

@@ -15,7 +15,8 @@ def program(fn):
 def test_fresh_lambdas_over_different_arrays_are_one_program():
     scaled = lambda a: program(lambda x: jnp.where(x > 0, a * x, 0))
     assert scaled(jnp.ones(2)) == scaled(jnp.zeros(2))
-    assert scaled(1.0) != scaled(2.0)
+    assert scaled(1.0) == scaled(2.0)
+    assert program(lambda x: x**2.0) != program(lambda x: x**3.0)
 
 
 def test_programs_that_differ_only_in_a_custom_rule_differ():
