@@ -1,12 +1,10 @@
-import os
-
 import jax
 import pytest
 
+from tests.compilation import compile_quickly
+
 jax.config.update("jax_enable_x64", True)
-# The suite's time is nearly all compilation. Set this to test the optimised code.
-if not os.environ.get("IMPLICIT_AD_TEST_OPTIMISED"):
-    jax.config.update("jax_disable_most_optimizations", True)
+compile_quickly()
 
 
 def pytest_runtest_setup(item):

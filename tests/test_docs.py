@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from implicit_ad._core.results import Code
+from tests.compilation import quick_environment
 
 ROOT = pathlib.Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -17,7 +18,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def run(script, folder):
     """What `script` prints, in a process of its own, since it may set JAX's options."""
-    options = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "MPLBACKEND": "agg"}
+    options = quick_environment("tensorflow" in script.read_text()) | {"MPLBACKEND": "agg"}
     done = subprocess.run(
         [sys.executable, script],
         cwd=folder,
@@ -34,7 +35,7 @@ def run(script, folder):
 )
 def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
     (tmp_path / "page.py").write_text("\n\n".join(BLOCK.findall(page.read_text())))
-    run("page.py", tmp_path)
+    run(tmp_path / "page.py", tmp_path)
 
 
 def test_every_failure_is_in_the_manual():
