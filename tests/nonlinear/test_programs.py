@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import lineax as lx
 import numpy as np
 import optimistix as optx
 import pytest
@@ -14,7 +15,11 @@ STAGED = SOLVERS | {
     "krylov": (iad.root_find, {"solver": iad.Robust(linear_solver=iad.Krylov())}),
     "bounded": (iad.least_squares, {"bounds": (0, 5)}),
     "external": (iad.root_find, {"solver": iad.External(lambda y0, p: 2 * y0)}),
-    "levenberg": (iad.least_squares, {"solver": optx.LevenbergMarquardt(1e-5, 1e-5)}),
+    # JAX cannot export the QR solve that this uses by default for cuda.
+    "levenberg": (
+        iad.least_squares,
+        {"solver": optx.LevenbergMarquardt(1e-5, 1e-5, linear_solver=lx.SVD())},
+    ),
     "lbfgs": (iad.minimise, {"solver": optx.LBFGS(1e-5, 1e-5)}),
     "unrolled": (iad.fixed_point, {"adjoint": iad.UnrolledAdjoint()}),
     "neumann": (iad.fixed_point, {"adjoint": iad.NeumannAdjoint(3)}),

@@ -186,8 +186,8 @@ class Anderson(Tracked):
         done |= near & (idle >= _PATIENCE_IN_NOISE) & (state.stage != _Stage.plain)
         blown = point.merit > _BLOW_UP * state.start.merit
         lost = blown | ((idle >= _PATIENCE) & (state.stage == _Stage.guarded))
-        # Plain iteration may wander for long, but not for ever.
-        lost |= (idle >= 3 * _PATIENCE) & (state.stage == _Stage.plain)
+        # The later stages may wander for long, but not for ever.
+        lost |= idle >= 3 * _PATIENCE
         restart = lost & ~done & (state.stage < _Stage.free)
         code = first_failure((lost & ~restart & ~done, Code.diverged))
 

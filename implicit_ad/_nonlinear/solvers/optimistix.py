@@ -122,6 +122,8 @@ class Optimistix(AbstractNonlinearSolver):
         elif problem.minimises and problem.box is not None and not self._finds_roots:
             chart = _Chart(problem.box, problem.accuracy.size(y))
             y = chart.inverse(y)
+        # Its scalars have JAX's default precision, which its vectors must then share.
+        y = y.astype(float)
         fn, options = self._function(problem, sign, chart), self._options(problem)
         shape, _ = jax.eval_shape(fn, y, None)
         state = self.solver.init(fn, y, None, options, shape, None, frozenset())
@@ -139,7 +141,7 @@ class Optimistix(AbstractNonlinearSolver):
         answer, _, _ = self.solver.postprocess(
             fn, u, None, None, options, inner, tags, result
         )
-        answer = _position(answer, state.chart)
+        answer = _position(problem, answer, state.chart)
         code = first_failure(
             (~all_finite(u), Code.diverged),
             (result == optx.RESULTS.nonlinear_divergence, Code.diverged),
@@ -164,12 +166,13 @@ class Optimistix(AbstractNonlinearSolver):
     def _options(self, problem: Problem) -> dict[str, Any]:
         if problem.box is None:
             return {}
+        lower, upper = problem.box.lower.astype(float), problem.box.upper.astype(float)
         pick = (lambda x: x[0]) if self._is_scalar else (lambda x: x)
-        return {"lower": pick(problem.box.lower), "upper": pick(problem.box.upper)}
+        return {"lower": pick(lower), "upper": pick(upper)}
 
     def _function(self, problem: Problem, sign: Scalar, chart: _Chart | None) -> Callable:
         def output(u: Array) -> Array:
-            y = _position(u, chart)
+            y = _position(problem, u, chart)
             if self._finds_roots:
                 return sign * problem.residual(y).reshape(u.shape)
             if isinstance(self.solver, optx.AbstractFixedPointSolver):
@@ -183,7 +186,7 @@ class Optimistix(AbstractNonlinearSolver):
             residual = problem.residual(y)
             return dot(residual, residual) / 2
 
-        return lambda u, _: (output(u), None)
+        return lambda u, _: (output(u).astype(u.dtype), None)
 
 
 def innermost(solver: Any) -> Any:
@@ -192,5 +195,6 @@ def innermost(solver: Any) -> Any:
     return innermost(inner) if isinstance(inner, optx.AbstractIterativeSolver) else solver
 
 
-def _position(u: Array, chart: _Chart | None) -> Vector:
+def _position(problem: Problem, u: Array, chart: _Chart | None) -> Vector:
+    u = u.astype(problem.layout.dtype)
     return jnp.atleast_1d(u) if chart is None else chart(u)
