@@ -21,8 +21,8 @@ def bounce_times(restitution):
     """The state is the height, the speed and a count of the bounces."""
     field = lambda t, y, e: jnp.append(fall(t, y, e), 0.0)
     bounce = iad.Event(lambda t, y, e: y[0], direction=-1, reset=rebound, record=3)
-    # A ball bounces infinitely often in a finite time, so stop after the third.
-    enough = iad.Event(lambda t, y, e: y[2] - 2.5)
+    # A ball bounces infinitely often in a finite time, so stop at the top of the third.
+    enough = iad.Event(lambda t, y, e: jnp.where(y[2] > 2.5, y[1], 1.0))
     y0, options = (
         jnp.array([2.0, 0, 0]),
         {"events": [bounce, enough], "solver": iad.Tsit5()},

@@ -23,7 +23,8 @@ def promote(y0: PyTree, fn: Callable[[PyTree], PyTree], *, to_complex: bool) -> 
             groups = [outputs] * len(leaves)
         dtypes = [_widest(x, g, to_complex) for x, g in zip(leaves, groups, strict=True)]
         pairs = list(zip(leaves, dtypes, strict=True))
-        y0 = treedef.unflatten([jax.lax.convert_element_type(*pair) for pair in pairs])
+        widened = [jax.lax.convert_element_type(*pair) for pair in pairs]
+        y0 = jax.tree.unflatten(treedef, widened)
         if all(x.dtype == dtype for x, dtype in pairs):
             return y0
 

@@ -26,6 +26,8 @@ class Tolerance(eqx.Module):
     ) -> "Tolerance":
         """From `solver.rtol` and `solver.atol`. One that is `None` is taken from
         `defaults["float32"]` or `defaults["float64"]`, each `(rtol, atol)`."""
+        rtol: Any
+        atol: Any
         rtol, atol = defaults["float32" if layout.eps > 1e-10 else "float64"]
         given = getattr(solver, "rtol", None), getattr(solver, "atol", None)
         if given[0] is not None:

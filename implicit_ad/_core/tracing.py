@@ -103,7 +103,8 @@ def _lift_numbers(eqns: list) -> tuple[list, list]:
     numbers: list = []
 
     def lift(v: Any) -> Any:
-        literal = isinstance(v, Literal) and not v.aval.shape and v.aval.dtype.kind == "f"
+        aval = v.aval
+        literal = isinstance(v, Literal) and not aval.shape and aval.dtype.kind == "f"
         # A zero may be part of the Jacobian's structure.
         if not literal or v.val == 0 or len(numbers) >= _MAX_LIFTED:
             return v
@@ -148,7 +149,7 @@ def by_value(tree: PyTree) -> Hashable:
     return treedef, tuple(_leaf_key(x) for x in leaves)
 
 
-def _leaf_key(x: Any) -> Hashable:
+def _leaf_key(x: Any) -> Any:
     if isinstance(x, np.ndarray | np.generic | float | complex):
         array = np.asarray(x)
         return type(x), array.dtype, array.shape, array.tobytes()

@@ -126,7 +126,7 @@ def compare_adjoints(
     rows = [
         row
         if row.reason
-        else dataclasses.replace(row, error=np.linalg.norm(g - truth) / size)
+        else dataclasses.replace(row, error=float(np.linalg.norm(g - truth) / size))
         for row, g in measured
     ]
     return AdjointComparison(tuple(rows), source)

@@ -51,7 +51,7 @@ class Equation(eqx.Module):
     def factorise(self, t: Scalar, y: Vector, shift: Array) -> "IterationMatrix":
         """`mass - shift * J`, where `J` is the Jacobian of the field at `(t, y)`."""
         assert self.backend is not None, "Only an `implicit` stepper can factorise."
-        matrix = IterationMatrix(*stop_gradient((self, t, y, shift)), factors=None)
+        matrix = stop_gradient(IterationMatrix(self, t, y, shift, None))
         like = y.astype(jnp.result_type(shift))
         operator = Operator(matrix.matvec, like, (matrix.t, matrix.y, matrix.shift))
         if self.backend.dense:

@@ -93,7 +93,7 @@ class _Trial(eqx.Module):
 
     @property
     def decision(self) -> Decision:
-        return Decision(self.segment.t1, self.seen and self.seen.firing)
+        return Decision(self.segment.t1, self.seen.firing if self.seen else None)
 
 
 def integrate(
@@ -170,7 +170,7 @@ class _Loop:
                 events, frozen = self.problem.events, stop_gradient(segment)
                 armed = (t != self.problem.ts[-1]) & ~front.done
                 seen = look(events, front.watch, frozen, node.y.dtype, armed)
-            node = problem.conclude(node, step, segment, seen and seen.firing)
+            node = problem.conclude(node, step, segment, seen.firing if seen else None)
             return _Trial(node, step, segment, seen)
 
         return self._push(trial, front.node)

@@ -17,11 +17,11 @@ from .segment import DenseOutput
 
 def to_solution(problem: Problem, run: Trajectory, layout: Layout) -> Solution:
     tally, last = run.tally, run.last
-    event, records, dense = None, (), None
+    event, dense = None, None
+    records = () if last.log is None else _records(last.log, layout)
     if last.log is not None:
         ended = lambda x: jnp.where(tally.ended_by >= 0, x, jnp.nan)
         event = EventEnd(ended(last.t), layout.unflatten(ended(last.y)), tally.ended_by)
-        records = _records(last.log, layout)
     if run.segments is not None:
         # A last step that only starts after a reset at the end goes beyond it.
         end = jnp.where(problem.before(problem.ts[-1], last.t), problem.ts[-1], last.t)

@@ -82,8 +82,10 @@ class Probe(eqx.Module):
         negligible = max_norm(error / tolerance.scale(y)) < _NEGLIGIBLE
         sizes = self.largest_s, self.largest_y
         grown = tuple(map(jnp.maximum, sizes, (max_norm(s), max_norm(y))))
+        largest_s, largest_y = select(y_passes & finite & (ratio <= 1), grown, sizes)
         return Probe(
-            *select(y_passes & finite & (ratio <= 1), grown, sizes),
+            largest_s=largest_s,
+            largest_y=largest_y,
             strikes=strikes,
             noisy=self.noisy | (negligible & (strikes >= _STRIKES_FOR_NOISE)),
             abandoned=self.abandoned | (~finite & (strikes >= _STRIKES_FOR_NAN)),

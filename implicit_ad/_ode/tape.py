@@ -101,9 +101,16 @@ def recall(
             target,
         )
         position, state = position + 1, step(state, position)
-        rows = put((stack.states, stack.positions), stack.depth, (state, position))
+        states, positions = put(
+            (stack.states, stack.positions), stack.depth, (state, position)
+        )
         keep = (position == target) & (stack.depth < spare)
-        return position, target, state, Rewind(*rows, jnp.where(keep, 1, 0) + stack.depth)
+        return (
+            position,
+            target,
+            state,
+            Rewind(states, positions, jnp.where(keep, 1, 0) + stack.depth),
+        )
 
     start = position, position, state, Rewind(rewind.states, rewind.positions, depth)
     _, _, state, rewind = jax.lax.while_loop(lambda c: c[0] < i, advance, start)

@@ -43,8 +43,8 @@ def to_diffrax(stepper: AbstractStepper) -> "diffrax.AbstractSolver":
 
 
 class _Interpolation(diffrax.AbstractLocalInterpolation):
-    t0: Array
-    t1: Array
+    t0: Array  # type: ignore[misc]
+    t1: Array  # type: ignore[misc]
     interpolant: Callable
 
     def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> PyTree:

@@ -59,8 +59,11 @@ class _Continuous(AbstractODEAdjoint):
             problem,
             max_steps=self.max_steps or problem.max_steps,
             controller=dataclasses.replace(problem.controller, dt0=None),
-            **dict.fromkeys(("jumps", "constraints")),
-            **dict.fromkeys(("dense", "progress", "timed"), False),
+            jumps=None,
+            constraints=None,
+            dense=False,
+            progress=False,
+            timed=False,
         )
         solver, layout = self.solver, Layout.of(problem.y0)
         if solver is None:
@@ -261,7 +264,7 @@ class _Backward(Derivatives):
         """Whether the backsolve has lost more than half the digits that were asked."""
         equations = self.forward_problem.equation, self.backward.equation
         tolerance = equations[0].tolerance
-        share = jnp.sqrt(jnp.maximum(*(e.tolerance.rtol for e in equations)))
+        share: Any = jnp.sqrt(jnp.maximum(*(e.tolerance.rtol for e in equations)))
         if not all(e.adaptive for e in equations):
             share = _FIXED_STEP_DRIFT
         size = tolerance.scale(jnp.maximum(abs(forward), abs(later))) / tolerance.rtol

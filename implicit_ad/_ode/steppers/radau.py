@@ -83,7 +83,7 @@ def _residual(equation: Equation, t: Scalar, y: Vector, dt: Scalar, z: Vector) -
 
     z = z.reshape(3, -1)
     return jax.vmap(stage)(
-        RADAU5_NODES.astype(y.dtype), z, combine(_INVERSE_A, z)
+        jnp.asarray(RADAU5_NODES, y.dtype), z, combine(_INVERSE_A, z)
     ).ravel()
 
 

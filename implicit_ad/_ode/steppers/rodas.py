@@ -68,7 +68,7 @@ def _residual(equation: Equation, t: Scalar, y: Vector, dt: Scalar, k: Stages) -
         slope = equation.field(t + c * dt, y + offset) + linear
         return equation.mass_product(k - _GAMMA * coupled) - _GAMMA * dt * slope
 
-    c, d = RODAS5P.c.astype(y.dtype), RODAS5P.d.astype(y.dtype)
+    c, d = jnp.asarray(RODAS5P.c, y.dtype), jnp.asarray(RODAS5P.d, y.dtype)
     return jax.vmap(stage)(c, d, k, combine(RODAS5P.a, k), combine(RODAS5P.coupling, k))
 
 
