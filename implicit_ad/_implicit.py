@@ -14,9 +14,10 @@ from ._core.failure import OnFailure, differentiate_if, raise_on
 from ._core.layout import Layout, as_arrays
 from ._core.masking import undefined_derivative
 from ._core.results import Code, first_failure
+from ._core.sharding import on_any_mesh
 from ._core.tracing import Traced, trace
 from ._core.trees import partial_jvp, stop_gradient, without_zeros
-from ._core.vectors import Flag, Vector, max_norm
+from ._core.vectors import Flag, Vector, everywhere, max_norm
 from ._linear.backend import Backend, Factors, Operator, System, linear_solve
 from ._linear.batches import per_member
 from ._linear.choice import choose
@@ -69,26 +70,50 @@ def implicit_jvp(
     on_failure = OnFailure.of(throw)
     closure = stop_gradient(closure)
     root, residual = _solve_without_derivative(fn_primal, args, closure)
-    root = as_arrays(root, "root")
-    layout = Layout.of(root)
-    y = layout.flatten(root)
+    ok = None if success is None else jnp.all(jnp.asarray(success(residual)))
+    fn = eqx.Partial(_condition, fn_rewrite, residual, closure)
+    root = _with_derivative(
+        fn, as_arrays(root, "root"), args, ok, linear_solver, on_failure
+    )
+    return root, residual
+
+
+def _condition(
+    fn_rewrite: Callable, residual: PyTree, closure: PyTree, root: PyTree, args: PyTree
+) -> PyTree:
+    return fn_rewrite(root, residual, args, closure)
+
+
+@on_any_mesh()
+def _with_derivative(
+    fn: Callable,
+    y0: PyTree,
+    args: PyTree,
+    ok: Flag | None,
+    linear_solver: Any,
+    on_failure: OnFailure,
+) -> PyTree:
+    """`y0`, which is a root of `fn(y, args)` if `ok`, with that root's derivative."""
+    layout = Layout.of(y0)
+    y = layout.flatten(y0)
 
     def flat_rewrite(params: tuple, y: Vector) -> Vector:
-        fn, *rest = params
-        return square_residual(fn(layout.unflatten(y), *rest), layout, "fn_rewrite")
+        out = params[0](layout.unflatten(y), params[1])
+        return square_residual(out, layout, "fn_rewrite")
 
-    rewrite = trace(flat_rewrite, (fn_rewrite, residual, args, closure), y)
+    rewrite = trace(flat_rewrite, (fn, args), y)
     backend = choose(linear_solver, System(rewrite, y, layout, args))
     attach = lambda inputs: _root((on_failure, inputs[0]), *inputs[1:])
-    if success is None:
-        return layout.unflatten(attach((backend, y, rewrite))), residual
-    ok = jnp.all(jnp.asarray(success(residual)))
-    code = first_failure((~ok, Code.primal_failed))
+    if ok is None:
+        return layout.unflatten(attach((backend, y, rewrite)))
+    code = first_failure((~everywhere(ok), Code.primal_failed))
     if on_failure is OnFailure.RAISE:
         y = attach((backend, raise_on(code, y), rewrite))
     else:
-        y = differentiate_if(ok, attach, (backend, y, rewrite), fallback=y)
-    return layout.unflatten(on_failure.report(code, y)), residual
+        y = differentiate_if(
+            code == Code.success, attach, (backend, y, rewrite), fallback=y
+        )
+    return layout.unflatten(on_failure.report(code, y))
 
 
 @functools.partial(fixed_custom_jvp, nondiff_argnums=(0,))

@@ -13,9 +13,9 @@ from .._core.vectors import Flag, Scalar, Vector, max_norm, nonzero_or_one, norm
 from .backend import Matvec
 from .iterations import Cycle, conjugate_gradients, gmres
 
-# GMRES keeps as many vectors as hold this many numbers, within these limits.
-_BASIS_ENTRIES = 2**21
-_MIN_BASIS, _MAX_BASIS = 16, 256
+# Up to each number of unknowns, GMRES keeps this many vectors; beyond, the last few.
+_BASES = ((2**13, 256), (2**14, 128), (2**15, 64), (2**17, 32), (2**19, 16))
+_MIN_BASIS = 8
 # A cycle that leaves more of the residual than this has stalled.
 _STALLED = 0.999
 
@@ -96,7 +96,7 @@ def _cycle(
     weights, n = matrix.weights, state.x.size * place_in_span()[1]
 
     def minimal() -> Cycle:
-        size = min(n, max(_MIN_BASIS, min(_MAX_BASIS, _BASIS_ENTRIES // n)))
+        size = min(n, next((kept for most, kept in _BASES if n <= most), _MIN_BASIS))
         matvec = lambda v: weights * matrix.matvec(matrix.right(v))
         cycle = gmres(matvec, weights * state.residual, target, budget, size)
         return cycle._replace(x=matrix.right(cycle.x))

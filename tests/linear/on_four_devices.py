@@ -151,6 +151,14 @@ def closed_over_cubic(p, s):
     return iad.root_find(lambda y, _: y**3 + s * y - p, jnp.ones(2), throw=False).value
 
 
+def cubic_by_the_rule(p, s):
+    radical = jnp.sqrt(p**2 / 4 + s**3 / 27)
+    cardano = lambda *_: (jnp.cbrt(p / 2 + radical) + jnp.cbrt(p / 2 - radical), None)
+    return iad.implicit_jvp(
+        cardano, lambda y, _, p, __: y**3 + s * y - p, p, throw=False
+    )[0]
+
+
 def run_minimum():
     """The minimum of a sum over all devices, coupled through the total of y."""
     mesh, p = make_mesh(AxisType.Auto), np.linspace(1, 2, 16)
@@ -174,6 +182,7 @@ CHECKS = {
     "raising-manual": (run_batch, cubic_that_may_raise, cubic_case, None),
     "raising-explicit": (run_batch, cubic_that_may_raise, cubic_case, AxisType.Explicit),
     "closure-explicit": (run_batch, closed_over_cubic, cubic_case, AxisType.Explicit),
+    "rule-manual": (run_batch, cubic_by_the_rule, cubic_case, None),
     "fixed-point-manual": (run_ring, None, as_fixed_point),
     "preconditioned-manual": (run_ring, None, as_preconditioned_root),
     "ode-manual": (run_ring, None, as_long_integration),

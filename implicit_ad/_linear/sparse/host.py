@@ -48,14 +48,14 @@ class Solve:
     def __call__(self, values: np.ndarray, rtol: np.ndarray, b: np.ndarray) -> np.ndarray:
         tightest = min(rtol.flat)
         if values.ndim == 2:
-            return self._solve(values, (), tightest, b)
+            return self._solve(values, 0, tightest, b)
         x = np.empty_like(b)
-        for member, part in _members(values):
-            x[part] = self._solve(values[member], member, tightest, b[part])
+        for member, own, part in _members(values):
+            x[part] = self._solve(own, member, tightest, b[part])
         return x
 
     def _solve(
-        self, values: np.ndarray, member: tuple, rtol: Any, b: np.ndarray
+        self, values: np.ndarray, member: int, rtol: Any, b: np.ndarray
     ) -> np.ndarray:
         if self.reuse and not b.any():
             return np.zeros_like(b)
@@ -67,10 +67,10 @@ class Solve:
             self._keep(matrix, member)
         return x.reshape(b.shape)
 
-    def _key(self, values: np.ndarray, member: tuple) -> tuple:
+    def _key(self, values: np.ndarray, member: int) -> tuple:
         return self.pattern.key, values.dtype.char, member
 
-    def _matrix(self, values: np.ndarray, member: tuple) -> Matrix:
+    def _matrix(self, values: np.ndarray, member: int) -> Matrix:
         last = store.get(self._key(values, member))
         if last is not None and (last.values == values).all():
             return last
@@ -80,7 +80,7 @@ class Solve:
         self._keep(matrix, member)
         return matrix
 
-    def _keep(self, matrix: Matrix, member: tuple) -> None:
+    def _keep(self, matrix: Matrix, member: int) -> None:
         store.put(self._key(matrix.values, member), matrix, matrix.nbytes)
 
 
@@ -90,16 +90,16 @@ class IsSingular(Solve):
     def __call__(self, values: np.ndarray, _: np.ndarray, like: np.ndarray) -> np.ndarray:
         singular = np.zeros_like(like)
         with _lock, np.errstate(all="ignore"):
-            for member, part in _members(values):
-                matrix = self._matrix(values[member], member)
+            for member, own, part in _members(values):
+                matrix = self._matrix(own, member)
                 singular[part] = matrix.is_singular()
                 self._keep(matrix, member)
         return singular
 
 
-def _members(values: np.ndarray) -> Iterator[tuple[tuple, tuple]]:
-    """The index of each matrix, and that of the part of a batch which shares it."""
+def _members(values: np.ndarray) -> Iterator[tuple[int, np.ndarray, tuple]]:
+    """Each matrix's number and values, and the part of a batch which shares it."""
     shape = values.shape[:-2]
-    for member in np.ndindex(*shape):
-        pairs = zip(member, shape, strict=True)
-        yield member, tuple(i if size > 1 else slice(None) for i, size in pairs)
+    for member, index in enumerate(np.ndindex(*shape)):
+        pairs = zip(index, shape, strict=True)
+        yield member, values[index], tuple(i if n > 1 else slice(None) for i, n in pairs)
