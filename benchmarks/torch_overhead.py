@@ -14,7 +14,7 @@ from timing import print_table
 
 from implicit_ad.adapters.torch import to_torch
 
-CALLS, ROUNDS, STEPS = 100, 100, 10_000
+CALLS, ROUNDS, STEPS = 3, 2_000, 10_000
 
 
 def main():

@@ -1,5 +1,6 @@
 """Compiled functions from arrays to arrays, closed under differentiation."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ from .flatten import Spec, is_key, spec_of
 from .nesting import in_callback, run_nested
 
 Indices = tuple[int, ...]
+
+# Returning an array from a program takes as long as handling about this many numbers.
+_CHEAP = 2048
 
 
 def substitute(items: Sequence[Any], where: Indices, new: Sequence[Any]) -> list[Any]:
@@ -118,9 +122,15 @@ class Program:
         return self.derive(("vmap", axes), lambda *xs: jax.vmap(fn, axes)(*xs))
 
     def linearize(self, specs: tuple[Spec, ...], wrt: Indices) -> "Linearized":
-        """`vjp` in two passes, which together run `fn` once."""
-        key = ("linearize", specs, wrt)
-        return self._cache.get(key, lambda: Linearized(self, specs, wrt))
+        """`vjp` in two passes, which together run `fn` once unless it is tiny."""
+
+        def build() -> Linearized:
+            with jax.enable_x64(self.x64):
+                traced = self.fn.trace(*[spec.struct() for spec in specs])
+            cheap = _arithmetic(traced.jaxpr) <= _CHEAP
+            return (_Recomputed if cheap else Linearized)(self, specs, wrt)
+
+        return self._cache.get(("linearize", specs, wrt), build)
 
     def try_linearize(self, specs: tuple[Spec, ...], wrt: Indices) -> "Linearized | None":
         """`linearize`, or `None` if `fn` has no derivative.
@@ -195,6 +205,34 @@ class Linearized:
             return conjugate(transpose(conjugate(arrays[n:])))
 
         return self.forward.derive(("backward", used), backward)
+
+
+class _Recomputed(Linearized):
+    """For a few operations on small arrays, which cost less to redo than to return."""
+
+    def __init__(self, program: Program, specs: tuple[Spec, ...], wrt: Indices) -> None:
+        fn = program.fn
+        self.forward = Program(lambda *inputs: fn(*inputs), program.x64)
+        self.n_outputs = len(program.out_specs(specs))
+        self.kept, self.residual_bytes = tuple(range(len(specs))), []
+        self._wrt = wrt
+
+    def backward(self, used: Indices) -> Program:
+        return self.forward.vjp(self._wrt, used)
+
+
+def _arithmetic(closed: Any) -> float:
+    """How many numbers a jaxpr handles; infinity if it may loop or call out."""
+    total = 0.0
+    for eqn in getattr(closed, "jaxpr", closed).eqns:
+        name = eqn.primitive.name
+        if name == "jit":
+            total += _arithmetic(eqn.params["jaxpr"])
+        elif name in ("while", "scan", "cond") or not hasattr(jax.lax, f"{name}_p"):
+            return math.inf
+        else:
+            total += sum(v.aval.size for v in (*eqn.invars, *eqn.outvars))
+    return total
 
 
 def _split_constants(
