@@ -22,7 +22,7 @@ def rewrite(x: Any, rule: Callable[[Any], Any]) -> Any:
         return x.replace(jaxpr=rewrite(x.jaxpr, rule))  # type: ignore[union-attr]
     inside = lambda v: rewrite(v, rule) if _has_code(v) else v
     params = lambda eqn: {k: inside(v) for k, v in eqn.params.items()}
-    return x.replace(eqns=[rule(eqn.replace(params=params(eqn))) for eqn in x.eqns])
+    return x.replace(eqns=[rule(eqn.replace(params=params(eqn))) for eqn in x.eqns])  # type: ignore[call-arg]
 
 
 def without_sums(jaxpr: Jaxpr, axes: frozenset) -> Jaxpr:

@@ -181,7 +181,7 @@ class _Crossing:
         leaves, treedef = jax.tree.flatten(tree)
         pairs = zip(leaves, types, strict=True)
         restore = lambda x, like: x if like is None else self.boundary.to_typed(x, like)
-        return treedef.unflatten(restore(*pair) for pair in pairs)
+        return jax.tree.unflatten(treedef, [restore(*pair) for pair in pairs])
 
     def capture(self, x: Array) -> Array:
         """A plain version of an array that a function closes over."""
@@ -284,4 +284,5 @@ def _closure_converted(out: Any, inputs: Any) -> Any:
     if not inspect.isfunction(out):
         return out
     leaves, treedef = jax.tree.flatten(inputs[len(inputs) > 2])
-    return _Linear(trace(lambda _, *v: out(treedef.unflatten(v)), None, *leaves))
+    apply = lambda _, *v: out(jax.tree.unflatten(treedef, v))
+    return _Linear(trace(apply, None, *leaves))

@@ -75,9 +75,11 @@ def _direct_callback(fn: Callable, *arrays: Array) -> Array:
 
 def _emit(ctx: Any, *operands: Any, fn: Callable) -> list:
     run = lambda *arrays: [_host_words(fn(*arrays), arrays[-1].dtype)]
-    signature = list(operands), ctx.avals_in, ctx.avals_out
-    options = {"has_side_effect": False, "returns_token": False}
-    return mlir.emit_python_callback(ctx, run, None, *signature, **options)[0]
+    types = ctx.avals_in, ctx.avals_out
+    results, _, _ = mlir.emit_python_callback(
+        ctx, run, None, list(operands), *types, has_side_effect=False, returns_token=False
+    )
+    return list(results)
 
 
 def _sharded_callback(fn: Callable, *arrays: Array) -> Array:

@@ -81,7 +81,7 @@ def detect(system: System, limits: Limits) -> Pattern:
 
 
 def _digest(x: Any) -> bytes:
-    return hashlib.sha256(np.ascontiguousarray(x)).digest()
+    return hashlib.sha256(np.asarray(x).tobytes()).digest()
 
 
 def _detect(fn: Traced, y: Any, known: list, limits: Limits) -> Pattern:

@@ -136,7 +136,8 @@ class Matrix:
         rtol = max(rtol, _RTOL_FLOOR[self._precision.dtype.itemsize])
         unit = np.abs(weights * b).max()
         x, residual = np.zeros_like(weights * b), weights * b / unit
-        start, searched = _norm(residual), []
+        start = _norm(residual)
+        searched: list[tuple[np.ndarray, np.ndarray]] = []
         for step in range(1, _MAX_ITERATIONS + 1):
             self._spent += 1
             direction = inverse(residual / weights, transpose)

@@ -110,9 +110,12 @@ class Skeleton:
                 operands[0].shape[axis] for axis in params["dimension_numbers"][0][0]
             )
             self.widest = max(self.widest, min(length, eqn.outvars[0].aval.size))
+        out: Any
         if name == "scatter-add":
             flags = {k: params[k] for k in ("unique_indices", "mode")}
-            out = jax.lax.scatter_add(*operands, params["dimension_numbers"], **flags)
+            array, indices, updates = operands
+            numbers = params["dimension_numbers"]
+            out = jax.lax.scatter_add(array, indices, updates, numbers, **flags)
         else:
             out = eqn.primitive.bind(*operands, **params)
         results = out if eqn.primitive.multiple_results else [out]
