@@ -1,33 +1,14 @@
-"""Every code block of the manual, and every example, runs."""
+"""Every code block of the manual runs."""
 
-import os
-import pathlib
 import re
-import subprocess
-import sys
 
 import pytest
 
 from implicit_ad._core.results import Code
-from tests.compilation import quick_environment
+from tests.scripts import ROOT, run
 
-ROOT = pathlib.Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def run(script, folder):
-    """What `script` prints, in a process of its own, since it may set JAX's options."""
-    options = quick_environment("tensorflow" in script.read_text()) | {"MPLBACKEND": "agg"}
-    done = subprocess.run(
-        [sys.executable, script],
-        cwd=folder,
-        env=os.environ | options,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout
 
 
 @pytest.mark.parametrize(

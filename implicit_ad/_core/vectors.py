@@ -13,11 +13,18 @@ _MAX_FUSED_PRODUCT = 2048
 
 
 def dot(a: Vector, b: Vector) -> Inexact[Array, ""]:
+    # On the CPU a long product is several times quicker than a long sum of products.
+    if a.ndim == 1 and a.size > _MAX_FUSED_PRODUCT and a.shape == b.shape:
+        return sum_over_span(jnp.vdot(a, b, precision="highest"))
     return sum_over_span(jnp.sum(jnp.conj(a) * b))
 
 
 def max_norm(x: Vector) -> Scalar:
-    return max_over_span(jnp.max(jnp.abs(x), initial=0))
+    """The largest magnitude, or NaN if any entry is."""
+    # On the CPU, XLA's maximum of a large array skips NaN. Its sum does not.
+    total = sum_over_span(jnp.sum(jnp.abs(x)))
+    largest = max_over_span(jnp.max(jnp.abs(x), initial=0))
+    return jnp.where(jnp.isnan(total), jnp.nan, largest)
 
 
 def norm(x: Vector) -> Scalar:
@@ -27,7 +34,7 @@ def norm(x: Vector) -> Scalar:
 
 def length(x: Vector) -> Scalar:
     """The 2-norm, for vectors of any size."""
-    largest = nonzero_or_one(max_norm(x))
+    largest = nonzero_or_one(max_over_span(jnp.max(jnp.abs(x), initial=0)))
     return largest * norm(x / largest)
 
 

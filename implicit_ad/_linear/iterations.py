@@ -75,7 +75,7 @@ def gmres(matvec: Matvec, b: Vector, target: Scalar, budget: Any, size: int) -> 
     first = b / nonzero_or_one(length)
     start = _Arnoldi(
         jnp.int32(0),
-        jnp.pad(first[None], ((0, size), (0, 0))),
+        _set(jnp.zeros_like(b, shape=(size + 1, b.size)), jnp.int32(0), first),
         zeros(size + 1),
         zeros(2),
         zeros().at[0].set(length),

@@ -15,7 +15,9 @@ from .iterations import Cycle, conjugate_gradients, gmres
 
 # Up to each number of unknowns, GMRES keeps this many vectors; beyond, the last few.
 _BASES = ((2**13, 256), (2**14, 128), (2**15, 64), (2**17, 32), (2**19, 16))
-_MIN_BASIS = 8
+_MIN_BASIS = 6
+# Large problems in float32 are well conditioned or hopeless, so long cycles gain little.
+_BASES_IN_FLOAT32 = ((2**13, 256), (2**19, 10))
 # A cycle that leaves more of the residual than this has stalled.
 _STALLED = 0.999
 
@@ -96,7 +98,8 @@ def _cycle(
     weights, n = matrix.weights, state.x.size * place_in_span()[1]
 
     def minimal() -> Cycle:
-        size = min(n, next((kept for most, kept in _BASES if n <= most), _MIN_BASIS))
+        bases = _BASES if jnp.finfo(state.x.dtype).bits == 64 else _BASES_IN_FLOAT32
+        size = min(n, next((kept for most, kept in bases if n <= most), _MIN_BASIS))
         matvec = lambda v: weights * matrix.matvec(matrix.right(v))
         cycle = gmres(matvec, weights * state.residual, target, budget, size)
         return cycle._replace(x=matrix.right(cycle.x))

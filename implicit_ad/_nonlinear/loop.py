@@ -166,7 +166,8 @@ def _compared_with_start(
     sound = all_finite(y0) & jnp.isfinite(merits[0]) & jnp.isfinite(residuals[0])
     start = _Best(y0, merits[0], jnp.int32(0)), residuals[0]
     better = sound & ~solved & (merits[0] < merits[1])
-    return *select(better, start, (answer, residuals[1])), sound
+    best, residual_norm = select(better, start, (answer, residuals[1]))
+    return best, residual_norm, sound
 
 
 def replay(

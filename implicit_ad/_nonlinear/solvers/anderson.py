@@ -16,7 +16,8 @@ from ..problem import FixedPoint, Problem, matmul
 from .base import Status, Tracked, Work, inverse_slope, newton_correction
 
 # A short history is cheap for long vectors; for short ones a long one costs nothing.
-_DEPTH_IF_SHORT, _DEPTH_IF_LONG, _SHORT = 20, 5, 1024
+_SHORT = 1024
+_DEPTHS = ((_SHORT, 20), (2**19, 5), (jnp.inf, 2))
 _MAX_RISE, _MAX_REJECTIONS, _BLOW_UP = 2, 3, 1e8
 # How many steps may pass with no lower residual: far from a solution, and near one.
 _PATIENCE, _PATIENCE_IN_NOISE = 30, 10
@@ -52,7 +53,7 @@ class _History(eqx.Module):
 
     @classmethod
     def empty(cls, y: Vector) -> "_History":
-        depth = min(y.size, _DEPTH_IF_SHORT if y.size <= _SHORT else _DEPTH_IF_LONG)
+        depth = min(y.size, next(kept for most, kept in _DEPTHS if y.size <= most))
         rows, gram = (
             jnp.zeros_like(y, shape=(depth, y.size)),
             jnp.eye(depth, dtype=y.dtype),

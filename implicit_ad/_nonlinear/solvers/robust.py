@@ -110,10 +110,10 @@ class Robust(Tracked):
         if problem.backend.dense:
             jacobian = as_operator(jacobian.matrix(), y)
         method = jnp.asarray(_METHODS)[state.stage]
-        turned = method == _Method.trust_region
+        turned = method == int(_Method.trust_region)
         descent = lambda: _descent(problem, y, value, jacobian, state.radius, turned)
         detour = None if problem.unrolled else (turned, when(turned, descent, 0 * y))
-        undamped = method == _Method.undamped
+        undamped = method == int(_Method.undamped)
         y_next, newton, done = newton_step(
             problem, y, state.newton, value, jacobian, undamped=undamped, detour=detour
         )

@@ -34,8 +34,8 @@ _RADIUS_RULE: Any = optx.ClassicalTrustRegion(
 _MAX_CG_STEPS = 100
 _MAX_TRIALS = 60
 _SLOW, _MISSED = 0.05, 0.2
-_CAUTIOUS, _NEGLIGIBLE = 0.03, 1e-8
-_EXCELLENT, _LEAP = 0.01, 8.0
+_CAUTIOUS, _NEGLIGIBLE = 0.04, 1e-8
+_EXCELLENT, _LEAP = 0.01, 4.0
 
 
 class _Move(eqx.Module):

@@ -1,0 +1,80 @@
+"""Every example runs, and prints what it should."""
+
+import re
+
+import numpy as np
+import pytest
+
+from tests.scripts import ROOT, run
+
+EXAMPLES = ROOT / "docs" / "examples"
+NUMBER = r"(-?\d+\.?\d*(?:e[-+]?\d+)?)"
+
+
+def after(label, text):
+    return np.array(re.findall(label + r"\s*" + NUMBER, text), float)
+
+
+def loss_falls(text):
+    losses = after("loss", text)
+    assert losses[-1] < losses[0] / 3
+
+
+def kinetics(text):
+    # From the matrix exponential, SciPy's least_squares and the full Hessian.
+    constants = [5.925849e-05, 2.963402e-05, 2.047284e-05, 2.744679e-04, 3.99795e-05]
+    errors = [5.0933e-07, 4.8909e-07, 3.2901e-06, 2.6634e-05, 9.7101e-06]
+    assert after("sum of squares:", text) == [19.872]
+    np.testing.assert_allclose(after("=", text), constants, rtol=1e-5)
+    np.testing.assert_allclose(after("standard error", text), errors, rtol=1e-4)
+
+
+def dae(text):
+    np.testing.assert_allclose(after("fitted", text), [1.3, 0.8], rtol=0.1)
+
+
+def ball(text):
+    assert after("restitution", text)[-1] == 0.8
+
+
+def adjoints(text):
+    assert max(*after("discrete", text), *after("interpolating", text)) < 1e-3
+    assert text.count("failed") == 1 and "lost the forward trajectory" in text
+
+
+def digits(text):
+    loss_falls(text)
+    assert after("digits:", text) > 90
+
+
+def material(text):
+    assert after("before,", text) < after("misfit:", text) / 10
+
+
+def diffusivity(text):
+    assert after("noise:", text) < 1.5 and after("log k:", text) < 50
+
+
+def hyperparameter(text):
+    losses = after("loss", text)
+    assert losses[-1] < losses[0]
+
+
+CHECKS = {
+    "bouncing_ball": ball,
+    "compare_adjoints": adjoints,
+    "fit_dae": dae,
+    "fit_kinetics": kinetics,
+    "keras_equilibrium": loss_falls,
+    "pyadjoint_material_law": material,
+    "recover_diffusivity": diffusivity,
+    "torch_deep_equilibrium": digits,
+    "torch_neural_ode": loss_falls,
+    "torch_stiff_solve": loss_falls,
+    "tune_hyperparameter": hyperparameter,
+}
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+def test_an_example_does_what_it_says(name, tmp_path):
+    CHECKS[name](run(EXAMPLES / f"{name}.py", tmp_path))
