@@ -33,7 +33,7 @@ _RADIUS_RULE: Any = optx.ClassicalTrustRegion(
 )
 _MAX_CG_STEPS = 100
 _MAX_TRIALS = 60
-_SLOW, _MISSED = 0.05, 0.2
+_SLOW, _MISSED, _FADE = 0.001, 0.2, 0.7
 _CAUTIOUS, _NEGLIGIBLE = 0.04, 1e-8
 _EXCELLENT, _LEAP = 0.01, 4.0
 
@@ -283,9 +283,10 @@ def _with_secant(
     slow = jnp.abs(dot(state.move.gradient, state.correction)) < _SLOW * objective
     needed = slow & (jnp.abs(dot(step, missed)) > _MISSED * bend) & (bend > 0)
     curvature = jnp.where(needed & all_finite(curvature), curvature, 0)
-    # Over a step this short, the change in the gradient may be noise.
+    # Over a step this short, the change in the gradient may be noise. The old estimate
+    # must fade, since a wrong one keeps the steps short.
     short = max_norm(step / problem.accuracy.size(y)) < 0.1 * problem.accuracy.noise_level
-    curvature = jnp.where(short, state.curvature, curvature)
+    curvature = jnp.where(short, _FADE * state.curvature, curvature)
     hessian = as_operator(model.hessian.dense + curvature, y)
     return Quadratic(model.objective, model.gradient, hessian), curvature
 
