@@ -1,26 +1,22 @@
 """Runs `on_four_devices.py`, since a process fixes its devices when it starts JAX."""
 
+import os
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
+from tests.compilation import quick_environment
 from tests.linear.on_four_devices import CHECKS
 
 COMMAND = [sys.executable, str(Path(__file__).with_name("on_four_devices.py"))]
 OUTPUT = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+OUTPUT["env"] = os.environ | quick_environment()
 
 
-@pytest.fixture(scope="module")
-def report():
-    return subprocess.run(COMMAND, timeout=1200, **OUTPUT).stdout
-
-
-@pytest.mark.parametrize("name", CHECKS)
-def test_on_four_devices(report, name):
-    assert f"passed {name}\n" in report, report
+def test_on_four_devices():
+    report = subprocess.run(COMMAND, timeout=1200, **OUTPUT).stdout
+    assert [name for name in CHECKS if f"passed {name}\n" not in report] == [], report
 
 
 def test_in_two_processes():
