@@ -39,7 +39,7 @@ def ball(text):
 
 def adjoints(text):
     assert max(*after("discrete", text), *after("interpolating", text)) < 1e-3
-    assert text.count("failed") == 1 and "lost the forward trajectory" in text
+    assert text.count("failed:") == 1 and "lost the forward trajectory" in text
 
 
 def digits(text):

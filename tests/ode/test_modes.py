@@ -131,7 +131,8 @@ def test_a_derivative_that_is_not_finite_raises():
 
 def test_an_inner_solve_that_fails_at_a_trial_step_only_rejects_it():
     def field(t, y, k):
-        return -k * iad.root_find(lambda x, _: x**2 - y, 1.0).value ** 3
+        root = iad.root_find(lambda x, _: x**2 - y, 1.0, solver=iad.Newton())
+        return -k * root.value**3
 
     solver = iad.Tsit5(dt0=0.5)
     final = lambda k: iad.odeint(field, 1.0, [0, 1], k, solver=solver).value[-1]
