@@ -39,6 +39,8 @@ class Loop(enum.Enum):
     ALWAYS = enum.auto()
     ON_ONE_CPU = enum.auto()
     AS_ONE_KERNEL = enum.auto()
+    # The same, for a program so long that even one member gains from a kernel.
+    AS_ONE_KERNEL_EVEN_ALONE = enum.auto()
 
 
 def in_turn(
@@ -52,14 +54,20 @@ def in_turn(
     return _bind(trace(fn, matrix, *others), others, loop)
 
 
-def per_member(fn: Callable[[], PyTree], backend: Any) -> PyTree:
-    """`fn()`. For a tiny `backend`, a large batch is one kernel where it can be."""
-    if not (backend.name == "tiny" and has_kernels() and spanned.value is None):
-        return fn()
+def per_member(fn: Callable[[], PyTree], backend: Any, *, alone: bool = False) -> PyTree:
+    """`fn()`. For a tiny `backend`, a large batch is one kernel where it can be.
+
+    With `alone`, so is a call that is in no batch, whatever its backend.
+    """
+    tiny = backend is not None and backend.name == "tiny"
+    if not (tiny and has_kernels() and spanned.value is None):
+        return one_kernel(fn) if alone else fn()
     traced = trace(lambda _: fn(), None)
     if not fits_one_kernel(rewrite(traced.program.jaxpr, _mark_small_product)):
         return traced()
-    return _bind(traced, (), Loop.AS_ONE_KERNEL)
+    return _bind(
+        traced, (), Loop.AS_ONE_KERNEL_EVEN_ALONE if alone else Loop.AS_ONE_KERNEL
+    )
 
 
 def _bind(traced: Traced, others: tuple, loop: Loop) -> PyTree:
@@ -105,7 +113,10 @@ def _lower(ctx: Any, *inputs: Any, jaxpr: Any, loop: Loop, **params: Any) -> Any
     one_cpu = platforms == ("cpu",) and alone
     members = math.prod(ctx.avals_out[0].shape[: len(params["levels"])])
     kernel = one_cpu and not exported and members >= _MIN_KERNEL_BATCH
-    if loop is Loop.AS_ONE_KERNEL and kernel:
+    if loop is Loop.AS_ONE_KERNEL_EVEN_ALONE and not params["levels"]:
+        jaxpr = rewrite(jaxpr, _mark_small_product) if one_cpu else jaxpr
+        run: Any = lambda *xs: one_kernel(lambda: eval_jaxpr(jaxpr, (), *xs))
+    elif loop in (Loop.AS_ONE_KERNEL, Loop.AS_ONE_KERNEL_EVEN_ALONE) and kernel:
         jaxpr = rewrite(jaxpr, _mark_small_product)
         run = functools.partial(_run_in_kernels, jaxpr=jaxpr, **params)
     else:

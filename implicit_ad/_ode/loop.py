@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._core.kernel import one_kernel
 from .._core.results import Code, first_failure
 from .._core.trees import floats, put, rows_like, select, stop_gradient, take
 from .._core.unstable import unvmap_any
 from .._core.vectors import Flag, Scalar, Vector, all_finite, rms
+from .._linear.batches import per_member
 from . import progress
 from .controller import Pace, smallest_step
 from .crossings import Sighting, Watch, carry_on, look
@@ -101,7 +101,8 @@ def integrate(
 ) -> Trajectory:
     """Solve `problem`, without derivatives. With `skip`, stop at the start."""
     problem = stop_gradient(problem)
-    return one_kernel(lambda: _integrate(problem, recording, skip))
+    run = lambda: _integrate(problem, recording, skip)
+    return per_member(run, problem.equation.backend, alone=True)
 
 
 def _integrate(problem: Problem, recording: Recording | None, skip: Any) -> Trajectory:

@@ -176,3 +176,15 @@ def test_a_stiff_gradient_runs_on_a_gpu():
     gradient = jax.grad(quadratic_decay)(2.0)
     assert gradient.device.platform == "gpu"
     np.testing.assert_allclose(gradient, jax.grad(exact)(2.0), rtol=1e-6)
+
+
+def test_a_large_batch_with_a_failure_has_each_members_gradient():
+    def total(ks):
+        field = lambda t, y, k: jnp.array([[-1.0, 0], [1, 0]]) @ (k * y**2)
+        solve = lambda k: iad.odeint(field, np.array([1.0, 0]), [0, 1], k, throw=False)
+        sol = jax.vmap(solve)(ks)
+        return jnp.where(sol.ok, sol.value[:, -1, 1], 0).sum()
+
+    ks = jnp.linspace(0.1, 9, 70).at[5].set(-2.0)
+    expected = jnp.where(ks > 0, (1 + ks) ** -2, 0)
+    np.testing.assert_allclose(jax.grad(total)(ks), expected, rtol=1e-6)

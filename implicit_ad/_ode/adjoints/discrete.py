@@ -14,6 +14,7 @@ from ..._core.derivatives import Derivatives, Slot, attach
 from ..._core.kernel import one_kernel
 from ..._core.results import Code
 from ..._core.trees import floats, is_inexact, partial_jvp, with_floats, without_zeros
+from ..._linear.batches import per_member
 from ..loop import History, Recording, Tally, Trajectory, integrate
 from ..problem import Problem
 from .base import AbstractODEAdjoint
@@ -128,4 +129,5 @@ class Retraced(Derivatives):
                 tape = replay.record(self.problem.max_steps, self.adjoint.checkpoints)
             return replay.reverse(tape, cotangent, wanted)
 
-        return one_kernel(gradient), self.tally.code
+        backend = self.problem.equation.backend
+        return per_member(gradient, backend, alone=True), self.tally.code
