@@ -63,10 +63,11 @@ class AdjointComparison:
         figure, axes = subplots(4, 12, 1 + 0.45 * len(self.rows), sharey=True)
         for panel, (title, values) in zip(axes, panels.items(), strict=True):
             panel.bar_label(panel.barh(range(len(values)), values), fmt=" %.2g")
-            if title == "gradient error" and any(value > 0 for value in values):
-                panel.set_xscale("log")
             panel.set_title(title)
             panel.margins(x=0.35)
+            positive = [value for value in values if value > 0]
+            if title == "gradient error" and positive:
+                panel.set(xscale="log", xlim=(min(positive) / 30, max(positive) * 30))
         names = [row.name + ("\n(failed)" if row.reason else "") for row in self.rows]
         axes[0].set_yticks(range(len(names)), names)
         axes[0].set_ylim(len(names) - 0.5, -0.5)

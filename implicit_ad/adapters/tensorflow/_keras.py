@@ -46,9 +46,10 @@ class KerasLayer(keras.layers.Layer):
         **options: Those of `keras.layers.Layer`, such as `name` and `trainable`.
 
     Example:
-        >>> layer = KerasLayer(eqx.nn.Linear(2, 3, key=jax.random.key(0)))
-        >>> [weight.name for weight in layer.weights]
-        ['weight', 'bias']
+        ```python
+        layer = KerasLayer(eqx.nn.Linear(2, 3, key=jax.random.key(0)))
+        [weight.name for weight in layer.weights]  # weight, bias
+        ```
     """
 
     def __init__(
