@@ -28,7 +28,7 @@ from .._core.unstable import Primitive, ad, batching, eval_jaxpr, lowering_targe
 # A shorter batch gains too little from a kernel.
 _MIN_KERNEL_BATCH = 64
 # Each kernel is compiled separately.
-_MAX_KERNELS, _MIN_MEMBERS_PER_CORE = 4, 2000
+_MAX_KERNELS, _MIN_MEMBERS_PER_CORE, _MIN_LONG_MEMBERS_PER_CORE = 4, 2000, 250
 # A matrix product with more terms is better made for the whole batch at once.
 _MAX_TERMS = 512
 
@@ -94,10 +94,10 @@ def _run(*inputs: Any, jaxpr: Any, own: int, levels: tuple, loop: Loop) -> list:
     return jax.lax.map(member, [x if flag else None for x, flag in pairs])
 
 
-def _run_in_kernels(*inputs: Any, levels: tuple, **params: Any) -> list:
+def _run_in_kernels(*inputs: Any, levels: tuple, per_core: int, **params: Any) -> list:
     """A long batch goes to several kernels, which XLA runs on as many cores."""
     size = len(inputs[levels[0].index(True)])
-    count = max(1, min(_MAX_KERNELS, os.cpu_count() or 1, size // _MIN_MEMBERS_PER_CORE))
+    count = max(1, min(_MAX_KERNELS, os.cpu_count() or 1, size // per_core))
     run = functools.partial(_run, levels=levels, loop=Loop.ALWAYS, **params)
 
     def piece(i: int) -> list:
@@ -118,7 +118,9 @@ def _lower(ctx: Any, *inputs: Any, jaxpr: Any, loop: Loop, **params: Any) -> Any
         run: Any = lambda *xs: one_kernel(lambda: eval_jaxpr(jaxpr, (), *xs))
     elif loop in (Loop.AS_ONE_KERNEL, Loop.AS_ONE_KERNEL_EVEN_ALONE) and kernel:
         jaxpr = rewrite(jaxpr, _mark_small_product)
-        run = functools.partial(_run_in_kernels, jaxpr=jaxpr, **params)
+        long = loop is Loop.AS_ONE_KERNEL_EVEN_ALONE
+        per_core = _MIN_LONG_MEMBERS_PER_CORE if long else _MIN_MEMBERS_PER_CORE
+        run = functools.partial(_run_in_kernels, jaxpr=jaxpr, per_core=per_core, **params)
     else:
         loop = Loop.ALWAYS if loop is Loop.ON_ONE_CPU and one_cpu else loop
         run = functools.partial(_run, jaxpr=jaxpr, loop=loop, **params)
