@@ -24,6 +24,7 @@ WORKLOADS = [
     "equilibrium.py memory",
     "long_gradient.py",
     "growth.py",
+    "thresholds.py",
 ]
 
 if __name__ == "__main__":

@@ -31,7 +31,8 @@ def curve(loss, x, reference, tolerances):
     fn, points = jax.jit(jax.value_and_grad(loss)), []
     for rtol in tolerances:
         run = lambda rtol=jnp.asarray(rtol): fn(x, rtol)  # noqa: B008
-        if np.isfinite(error := gradient_error(run, reference)):
+        # Diffrax gives a finite gradient even when it has run out of steps.
+        if (error := gradient_error(run, reference)) < 0.1:
             points.append((error, race({"": run}, rounds=7)[""].warm))
     return np.array(points).T
 
