@@ -7,6 +7,7 @@ operation that needs its runtime. So we ask just for programs made of operations
 work. Later releases do this unasked.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,8 +15,9 @@ import jax
 import jax.numpy as jnp
 import jaxlib.version
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
+from .rewriting import rewrite
 from .tracing import trace
 from .trees import replace
 from .unstable import (
@@ -49,6 +51,8 @@ _REDUCTIONS = """
 KNOWN = frozenset((_ELEMENTWISE + _MOVES + _CALLS + _REDUCTIONS).split())
 # From 4,096 entries, a reduction is handed to a library.
 _MAX_REDUCTION = 4095
+# A matrix product with more terms is better left to the library.
+_MAX_TERMS = 512
 
 
 def has_kernels() -> bool:
@@ -125,3 +129,35 @@ _kernel_p.def_effectful_abstract_eval(
 )
 mlir.register_lowering(_kernel_p, _lower)
 batching.primitive_batchers[_kernel_p] = _batch
+
+
+def without_small_products(jaxpr: Jaxpr) -> Jaxpr:
+    """A kernel cannot call the library that XLA hands matrix products to."""
+    return rewrite(jaxpr, _mark_small_product)
+
+
+def _mark_small_product(eqn: Any) -> Any:
+    if eqn.primitive.name != "dot_general":
+        return eqn
+    (contracted, _), _ = numbers = eqn.params["dimension_numbers"]
+    left, out = eqn.invars[0].aval, eqn.outvars[0].aval
+    if out.size * math.prod(left.shape[axis] for axis in contracted) > _MAX_TERMS:
+        return eqn
+    return eqn.replace(primitive=_product_p, params={"numbers": numbers, "out": out})
+
+
+def _written_out(a: Array, b: Array, *, numbers: tuple, out: Any) -> Array:
+    def as_matrices(x: Array, contracted: Sequence[int], batch: Sequence[int]) -> Array:
+        free = [axis for axis in range(x.ndim) if axis not in (*contracted, *batch)]
+        shape = [
+            math.prod(x.shape[i] for i in axes) for axes in (batch, free, contracted)
+        ]
+        return x.transpose(*batch, *free, *contracted).reshape(shape).astype(out.dtype)
+
+    a, b = map(as_matrices, (a, b), *numbers)
+    return (a[:, :, None] * b[:, None]).sum(axis=-1, dtype=out.dtype).reshape(out.shape)
+
+
+_product_p = Primitive("implicit_ad_product")
+_product_p.def_abstract_eval(lambda a, b, numbers, out: out)
+mlir.register_lowering(_product_p, mlir.lower_fun(_written_out, multiple_results=False))

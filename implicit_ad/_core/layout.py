@@ -52,6 +52,11 @@ class Layout:
         """The precision of the narrowest leaf, which limits any tolerance."""
         return max(float(jnp.finfo(dtype).eps) for dtype in self.dtypes)
 
+    @property
+    def precision(self) -> str:
+        """`"float32"` or `"float64"`, whichever `eps` is that of."""
+        return "float32" if self.eps > 1e-10 else "float64"
+
     def flatten(self, tree: PyTree) -> Vector:
         parts = []
         for leaf, dtype in zip(jax.tree.leaves(tree), self.dtypes, strict=True):

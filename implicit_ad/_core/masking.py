@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .custom_jvp import fixed_custom_jvp
-from .trees import floats, is_inexact, without_zeros
+from .trees import floats, is_inexact, is_key, without_zeros
 from .unstable import Primitive, ShapedArray, ad, batching, mlir
 from .vectors import Flag
 
@@ -103,7 +103,7 @@ def _borrow_batch(args: Sequence, axes: Sequence) -> tuple:
     lender = jnp.arange(ok.size) == jnp.argmax(ok)
 
     def lend(x: Array, axis: int | None) -> Array:
-        if axis is None or jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        if axis is None or is_key(x):
             return x
         along = lambda mask: jax.lax.broadcast_in_dim(mask, x.shape, (axis,))
         # A sum, since indexing would gather a batch that is sharded.

@@ -28,7 +28,7 @@ class Tolerance(eqx.Module):
         `defaults["float32"]` or `defaults["float64"]`, each `(rtol, atol)`."""
         rtol: Any
         atol: Any
-        rtol, atol = defaults["float32" if layout.eps > 1e-10 else "float64"]
+        rtol, atol = defaults[layout.precision]
         given = getattr(solver, "rtol", None), getattr(solver, "atol", None)
         if given[0] is not None:
             if jnp.ndim(given[0]):

@@ -20,6 +20,11 @@ def is_inexact(x: Any) -> bool:
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
+def is_key(x: Any) -> bool:
+    """Whether `x` is an array of typed random keys, which only JAX can hold."""
+    return bool(jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
+
+
 def stop_gradient(tree: PyTree) -> PyTree:
     """`lax.stop_gradient` for a pytree that may hold Python objects."""
     return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_tracer(x) else x, tree)

@@ -1,5 +1,7 @@
 """Reductions over a solver's vectors. Every one that steers a solve goes through here."""
 
+import math
+
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Inexact
 
@@ -61,10 +63,11 @@ def nonzero_or_one(x: Array) -> Array:
 
 
 def matmul(a: Array, b: Array) -> Array:
-    """`a @ b` for a matrix `b`, at full precision on every device.
+    """`a @ b` for vectors and matrices, at full precision on every device.
 
     A small product is written out, so that it fuses with its neighbours.
     """
-    if a.size * b.shape[-1] > _MAX_FUSED_PRODUCT:
+    if a.size * math.prod(b.shape[1:]) > _MAX_FUSED_PRODUCT:
         return jnp.matmul(a, b, precision="highest")
-    return jnp.sum(a[..., None] * b[(None,) * (a.ndim - 1)], axis=-2)
+    columns = (None,) * (b.ndim - 1)
+    return jnp.sum(a[..., *columns] * b[(None,) * (a.ndim - 1)], axis=a.ndim - 1)

@@ -62,6 +62,11 @@ class Operator:
         value, matvec = jax.linearize(fn, y)
         return value, cls(matvec, y, (y,))
 
+    def constant(self) -> "Operator":
+        """The same matrix, with no derivative."""
+        arrays = jax.lax.stop_gradient((self.like, self.point, self.dense))
+        return Operator(lambda v: jax.lax.stop_gradient(self.matvec(v)), *arrays)
+
     def matrix(self) -> Inexact[Array, "n n"]:
         """The dense matrix, by forward mode as in `jax.jacfwd`."""
         if self.dense is not None:

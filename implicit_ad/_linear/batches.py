@@ -19,8 +19,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from .._core.context import spanned
-from .._core.kernel import fits_one_kernel, has_kernels, one_kernel
-from .._core.rewriting import rewrite
+from .._core.kernel import (
+    fits_one_kernel,
+    has_kernels,
+    one_kernel,
+    without_small_products,
+)
 from .._core.tracing import Traced, trace
 from .._core.trees import is_inexact, partial_jvp
 from .._core.unstable import Primitive, ad, batching, eval_jaxpr, lowering_target, mlir
@@ -29,8 +33,6 @@ from .._core.unstable import Primitive, ad, batching, eval_jaxpr, lowering_targe
 _MIN_KERNEL_BATCH = 64
 # Each kernel is compiled separately.
 _MAX_KERNELS, _MIN_MEMBERS_PER_CORE, _MIN_LONG_MEMBERS_PER_CORE = 4, 2000, 250
-# A matrix product with more terms is better made for the whole batch at once.
-_MAX_TERMS = 512
 
 
 class Loop(enum.Enum):
@@ -63,7 +65,7 @@ def per_member(fn: Callable[[], PyTree], backend: Any, *, alone: bool = False) -
     if not (tiny and has_kernels() and spanned.value is None):
         return one_kernel(fn) if alone else fn()
     traced = trace(lambda _: fn(), None)
-    if not fits_one_kernel(rewrite(traced.program.jaxpr, _mark_small_product)):
+    if not fits_one_kernel(without_small_products(traced.program.jaxpr)):
         return traced()
     return _bind(
         traced, (), Loop.AS_ONE_KERNEL_EVEN_ALONE if alone else Loop.AS_ONE_KERNEL
@@ -114,10 +116,10 @@ def _lower(ctx: Any, *inputs: Any, jaxpr: Any, loop: Loop, **params: Any) -> Any
     members = math.prod(ctx.avals_out[0].shape[: len(params["levels"])])
     kernel = one_cpu and not exported and members >= _MIN_KERNEL_BATCH
     if loop is Loop.AS_ONE_KERNEL_EVEN_ALONE and not params["levels"]:
-        jaxpr = rewrite(jaxpr, _mark_small_product) if one_cpu else jaxpr
+        jaxpr = without_small_products(jaxpr) if one_cpu else jaxpr
         run: Any = lambda *xs: one_kernel(lambda: eval_jaxpr(jaxpr, (), *xs))
     elif loop in (Loop.AS_ONE_KERNEL, Loop.AS_ONE_KERNEL_EVEN_ALONE) and kernel:
-        jaxpr = rewrite(jaxpr, _mark_small_product)
+        jaxpr = without_small_products(jaxpr)
         long = loop is Loop.AS_ONE_KERNEL_EVEN_ALONE
         per_core = _MIN_LONG_MEMBERS_PER_CORE if long else _MIN_MEMBERS_PER_CORE
         run = functools.partial(_run_in_kernels, jaxpr=jaxpr, per_core=per_core, **params)
@@ -164,31 +166,3 @@ _in_turn_p.def_effectful_abstract_eval(_abstract)
 mlir.register_lowering(_in_turn_p, _lower)
 batching.primitive_batchers[_in_turn_p] = _batch
 ad.primitive_jvps[_in_turn_p] = _jvp
-
-
-def _mark_small_product(eqn: Any) -> Any:
-    """A kernel cannot call the library that XLA hands matrix products to."""
-    if eqn.primitive.name != "dot_general":
-        return eqn
-    (contracted, _), _ = numbers = eqn.params["dimension_numbers"]
-    left, out = eqn.invars[0].aval, eqn.outvars[0].aval
-    if out.size * math.prod(left.shape[axis] for axis in contracted) > _MAX_TERMS:
-        return eqn
-    return eqn.replace(primitive=_product_p, params={"numbers": numbers, "out": out})
-
-
-def _written_out(a: Array, b: Array, *, numbers: tuple, out: Any) -> Array:
-    def as_matrices(x: Array, contracted: Sequence[int], batch: Sequence[int]) -> Array:
-        free = [axis for axis in range(x.ndim) if axis not in (*contracted, *batch)]
-        shape = [
-            math.prod(x.shape[i] for i in axes) for axes in (batch, free, contracted)
-        ]
-        return x.transpose(*batch, *free, *contracted).reshape(shape).astype(out.dtype)
-
-    a, b = map(as_matrices, (a, b), *numbers)
-    return (a[:, :, None] * b[:, None]).sum(axis=-1, dtype=out.dtype).reshape(out.shape)
-
-
-_product_p = Primitive("implicit_ad_product")
-_product_p.def_abstract_eval(lambda a, b, numbers, out: out)
-mlir.register_lowering(_product_p, mlir.lower_fun(_written_out, multiple_results=False))

@@ -5,6 +5,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from .._core.vectors import Flag, Vector, matmul
@@ -21,7 +22,7 @@ class Inverse(Backend):
     dense = True
 
     def factorise(self, operator: Operator) -> Factors:
-        return Factors(invert_in_place(operator.matrix()), jnp.array(False))
+        return Factors(gauss_jordan(operator.matrix()), jnp.array(False))
 
     def solve(
         self,
@@ -35,24 +36,25 @@ class Inverse(Backend):
         return matmul(b, factors.data if transpose else factors.data.T), jnp.array(True)
 
 
-def invert_in_place(matrix: Array) -> Array:
-    """Gauss-Jordan elimination with partial pivoting, moving no row until the end."""
+def gauss_jordan(matrix: Array) -> Array:
+    """The inverse, by elimination with partial pivoting. No row moves until the end."""
     index = jnp.arange(len(matrix), dtype=jnp.int32)
-    row_of = lambda a, i, axis=0: jax.lax.dynamic_index_in_dim(
-        a, i, axis, False, allow_negative_indices=False
-    )
+
+    def line(a: Array, i: Array, axis: int = 0) -> Array:
+        return jax.lax.dynamic_index_in_dim(
+            a, i, axis, keepdims=False, allow_negative_indices=False
+        )
 
     def eliminate(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         a, turns = state
-        column = row_of(a, k, 1)
+        column = line(a, k, axis=1)
         p = jax.lax.argmax(jnp.where(turns < 0, jnp.abs(column), -1), 0, jnp.int32)
-        row = jnp.where(index == k, 1, row_of(a, p)) / row_of(column, p)
+        row = jnp.where(index == k, 1, line(a, p)) / line(column, p)
         rest = jnp.where((index == k)[None], 0, a) - column[:, None] * row[None]
-        return jnp.where((index == p)[:, None], row[None], rest), jnp.where(
-            index == p, k, turns
-        )
+        chosen = index == p
+        return jnp.where(chosen[:, None], row[None], rest), jnp.where(chosen, k, turns)
 
     start = matrix, jnp.full_like(index, -1)
-    a, turns = jax.lax.fori_loop(jnp.int32(0), jnp.int32(len(matrix)), eliminate, start)
+    a, turns = jax.lax.fori_loop(np.int32(0), np.int32(len(matrix)), eliminate, start)
     pivots = jnp.sum(jnp.where(turns[None] == index[:, None], index[None], 0), axis=1)
     return a[pivots][:, turns]

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from .._core.devices import place_in_span
+from .._core.noise import noise
 from .._core.tracing import Traced
 from .._core.trees import is_tracer
 from .._core.vectors import Flag, Scalar, Vector, all_finite, max_norm, norm
 from . import preconditioner
 from .backend import Backend, Factors, Matvec, Operator, System
-from .probes import Survey, noise, survey
+from .probes import Survey, survey
 from .restarts import Scaled, iterate
 
 _DEFAULT_RTOL = {"float64": 1e-12, "float32": 1e-5}
@@ -96,7 +97,7 @@ class Iterative(Backend):
     def of(cls, settings: Krylov, system: System) -> "Iterative":
         rtol, set_up = settings.rtol, None
         if rtol is None:
-            rtol = _DEFAULT_RTOL["float32" if system.layout.eps > 1e-10 else "float64"]
+            rtol = _DEFAULT_RTOL[system.layout.precision]
         if settings.preconditioner is not None:
             set_up = preconditioner.convert(settings.preconditioner, system)
         return cls(

@@ -1,12 +1,12 @@
 """What a few products with pseudo-random vectors reveal about a matrix."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.devices import place_in_span
+from .._core.noise import noise
 from .._core.vectors import Flag, Vector, dot, max_norm, nonzero_or_one, norm
 from .backend import Matvec
 
@@ -15,18 +15,6 @@ _PROBES = 4
 # the spectrum. So only a row this much smaller than the largest is scaled up to the rest.
 _SMALL_ROW = 1 / 200
 _ASYMMETRY_IN_EPS = 100
-
-
-def noise(like: Vector, seed: Any) -> Vector:
-    """A fixed pseudo-random vector, whose entries have magnitudes from 0.5 to 1.5."""
-    offset = jnp.asarray(place_in_span()[0]).astype(jnp.uint32) * jnp.uint32(like.size)
-    bits = jnp.arange(like.size, dtype=jnp.uint32) + offset
-    bits += (jnp.asarray(seed).astype(jnp.uint32) + 1) * jnp.uint32(0x9E3779B9)
-    for multiplier in (0x85EBCA6B, 0xC2B2AE35, 1):
-        bits = (bits ^ (bits >> 15)) * jnp.uint32(multiplier)
-    uniform = (bits >> 8).astype(jnp.float32) / 2**23 - 1
-    signed = uniform + jnp.where(uniform < 0, -0.5, 0.5).astype(jnp.float32)
-    return jnp.zeros_like(like) + signed.astype(like.dtype)
 
 
 class Survey(NamedTuple):

@@ -48,7 +48,7 @@ class Accuracy(eqx.Module):
 
     @property
     def noise_level(self) -> float:
-        return _NOISE["float32" if self.layout.eps > 1e-10 else "float64"]
+        return _NOISE[self.layout.precision]
 
     def size(self, y: Vector) -> Vector:
         """A typical size for each unknown, which is never zero."""

@@ -10,6 +10,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from .._core.noise import irregular
 from .._core.vectors import (
     Flag,
     Scalar,
@@ -20,7 +21,7 @@ from .._core.vectors import (
     length,
     max_norm,
 )
-from .probes import Samples, irregular, sample
+from .probes import Samples, sample
 from .problem import Problem
 
 # How many corrections long the probe beyond a root is. It clears a root of

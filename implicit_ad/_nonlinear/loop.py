@@ -59,7 +59,7 @@ def iterate(
     """Step until the solver claims success, check that, and go on if it is wrong."""
     y0 = problem.clip(y0)
     state, zero, no = solver.init(problem, y0), jnp.int32(0), jnp.array(False)
-    status = solver.status(problem, y0, state)
+    status = solver._status(problem, y0, state)
     best = _Best(y0, jnp.where(jnp.isnan(status.merit), jnp.inf, status.merit), zero)
     nothing = jnp.array(jnp.inf, y0.dtype)
     verdict = Verdict(no, no, nothing, nothing, zero)
@@ -79,7 +79,7 @@ def _next_round(
 ) -> _Round:
     # A solver with no estimate of its error would claim again at once.
     steps = last.iteration.steps
-    earliest = steps + (1 if solver.estimates_error else 1 + steps // 2)
+    earliest = steps + (1 if solver._estimates_error else 1 + steps // 2)
 
     def running(it: _Iteration) -> Flag:
         claims = it.done & (it.steps >= earliest)
@@ -90,21 +90,21 @@ def _next_round(
         running, lambda it: _step(problem, solver, it), last.iteration
     )
     settled, y = problem.settle(it.y)
-    correction = solver.correction(problem, y, it.state)
-    verdict = check(settled, y, correction, solver.slack)
-    if solver.takes_correction:
+    correction = solver._correction(problem, y, it.state)
+    verdict = check(settled, y, correction, solver._slack)
+    if solver._takes_correction:
         y = jnp.where(verdict.ok & (verdict.error <= 1), problem.clip(y + correction), y)
     stalled = it.status.code == Code.stalled
-    if not solver.estimates_error:
+    if not solver._estimates_error:
         # It cannot tell when it has come down to noise, where it may even break down.
         gained = verdict.error < _MIN_PROGRESS * last.verdict.error
         stalled |= ((last.checks > 0) & ~gained) | (it.done & (it.steps >= max_steps))
         stalled |= it.status.code == Code.diverged
     stopped = (it.steps >= max_steps) | (it.status.code != Code.success)
     finished = verdict.ok | stalled | stopped
-    state, status = solver.resume(problem, y, it.state, verdict.error), it.status
-    if solver.estimates_error:
-        status = select(finished, status, solver.status(problem, y, state))
+    state, status = solver._resume(problem, y, it.state, verdict.error), it.status
+    if solver._estimates_error:
+        status = select(finished, status, solver._status(problem, y, state))
     it = dataclasses.replace(it, y=y, state=state, status=status)
     evaluations = last.check_evaluations + verdict.evaluations
     return _Round(it, verdict, last.checks + 1, evaluations, stalled, finished)
@@ -115,7 +115,7 @@ def _step(
 ) -> _Iteration:
     y, state, done = solver.step(problem, it.y, it.state)
     y, steps = problem.clip(y), it.steps + 1
-    status = solver.status(problem, y, state)
+    status = solver._status(problem, y, state)
     finite = all_finite(y)
     code = first_failure((status.code != 0, status.code), (~finite, Code.diverged))
     better = finite & jnp.isfinite(status.merit) & (status.merit <= it.best.merit)
@@ -131,7 +131,7 @@ def _conclude(
     solved = verdict.ok | (end.stalled & verdict.ok_if_stalled)
     last = _Best(it.y, it.status.merit, it.steps)
     answer, residual_norm, sound_start = when(
-        ~solved | solver.takes_correction,
+        ~solved | solver._takes_correction,
         lambda: _compared_with_start(problem, y0, select(solved, last, it.best), solved),
         (last, verdict.residual_norm, jnp.array(True)),
     )
@@ -147,7 +147,7 @@ def _conclude(
         (end.stalled, Code.not_a_solution),
         (True, Code.max_steps),
     )
-    evaluations, factorisations = solver.work(problem, it.state, it.steps, end.checks)
+    evaluations, factorisations = solver._work(problem, it.state, it.steps, end.checks)
     stats = {
         "steps": it.steps,
         "evaluations": evaluations + end.check_evaluations,

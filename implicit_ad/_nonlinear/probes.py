@@ -97,10 +97,3 @@ def _narrowed(state: _State, t: Scalar, searching: Flag) -> _State:
     zero = jnp.where(searching & ~off, t, state.zero)
     nonzero = jnp.where(searching & off, t, state.nonzero)
     return dataclasses.replace(state, zero=zero, nonzero=nonzero)
-
-
-def irregular(y: Vector) -> Vector:
-    """Numbers between a half and one, in no pattern that a stencil would cancel."""
-    index = jnp.arange(1, y.size + 1, dtype=jnp.uint32)
-    mixed = (index * index * jnp.uint32(2654435761)) >> 16
-    return 1 - mixed.astype(y.dtype) / 2**17

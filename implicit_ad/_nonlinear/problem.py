@@ -11,7 +11,7 @@ from jaxtyping import Array, PyTree
 from .._core.layout import Layout
 from .._core.tracing import Traced
 from .._core.trees import stop_gradient
-from .._core.vectors import Flag, Scalar, Vector, dot, length
+from .._core.vectors import Flag, Scalar, Vector, dot, length, matmul
 from .._linear.backend import Backend, Factors, Operator, linear_solve
 from .accuracy import Accuracy
 from .bounds import Box, Mask
@@ -73,12 +73,7 @@ class Problem(eqx.Module):
         """The backend's factors, which carry no derivative."""
         if not self.unrolled:
             return self.backend.factorise(operator)
-        stop = jax.lax.stop_gradient
-        matvec = lambda v: stop(operator.matvec(v))
-        constant = Operator(
-            matvec, *stop((operator.like, operator.point, operator.dense))
-        )
-        return stop_gradient(self.backend).factorise(constant)
+        return stop_gradient(self.backend).factorise(operator.constant())
 
     def solve(
         self, factors: Factors, operator: Operator, b: Vector, rtol: Any = None
@@ -195,11 +190,6 @@ class Fit(Minimum):
             gram = jax.lax.map(hessian.matvec, jnp.eye(y.size, dtype=y.dtype))
             hessian = as_operator(gram, y)
         return Quadratic(objective, vjp(misfit), hessian)
-
-
-def matmul(a: Array, b: Array) -> Array:
-    """`a @ b`, at a precision that an accelerator may not lower."""
-    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
 
 
 def as_operator(matrix: Array, y: Vector) -> Operator:

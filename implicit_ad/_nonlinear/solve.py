@@ -70,9 +70,9 @@ def solve(
     solver = choose_solver(options.solver, kind)
     if isinstance(solver, External):
         solver = Answer.of(solver, y, layout, args, on_failure is OnFailure.RAISE)
-    rtols = solver.default_rtol(kind.minimises, y.size)
+    rtols = solver._default_rtol(kind.minimises, y.size)
     accuracy = Accuracy.of(
-        solver, layout, y if box is None else box.typical(y), rtols, solver.zero
+        solver, layout, y if box is None else box.typical(y), rtols, solver._zero
     )
 
     unbounded = kind(traced, accuracy, None, None, layout)  # type: ignore[arg-type]

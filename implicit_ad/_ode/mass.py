@@ -10,7 +10,7 @@ from .._core.context import portable
 from .._core.layout import Layout
 from .._core.trees import is_tracer, stop_gradient
 from .._core.vectors import Flag, Vector, matmul, nonzero_or_one
-from .._linear.tiny import gauss_jordan
+from .._linear.inverse import gauss_jordan
 
 # Singular values below this many rounding errors, after scaling, count as zero.
 _RANK_TOLERANCE = 10
@@ -100,4 +100,4 @@ def invert(mass: Array) -> tuple[Array, Flag]:
     if mass.ndim == 1:
         return 1 / jnp.where(regular, mass, 1), regular
     mass = jnp.where(regular, mass, jnp.eye(len(mass), dtype=mass.dtype))
-    return gauss_jordan(mass)[0] if portable.value else jnp.linalg.inv(mass), regular
+    return gauss_jordan(mass) if portable.value else jnp.linalg.inv(mass), regular

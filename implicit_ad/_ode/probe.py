@@ -7,10 +7,10 @@ linear in it.
 """
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from .._core.noise import noise
 from .._core.tolerance import Tolerance
 from .._core.trees import select
 from .._core.vectors import Flag, Scalar, Vector, all_finite, max_norm, rms
@@ -26,23 +26,14 @@ _NEGLIGIBLE = 1e-4
 _STRIKES_FOR_NAN = 16
 
 
-def scattered(like: Array, seed: int) -> Array:
-    """Fixed numbers of either sign and of size 0.5 to 1.5, from an integer hash."""
-    x = jax.lax.iota(jnp.uint32, like.size) + jnp.uint32((seed + 1) * 0x9E3779B9 % 2**32)
-    for multiplier in (0x7FEB352D, 0x846CA68B):
-        x = (x ^ (x >> 16)) * jnp.uint32(multiplier)
-    u = ((x >> 8).astype(jnp.finfo(like.dtype).dtype) / 2**23 - 1).reshape(like.shape)
-    return (u + jnp.where(u < 0, -0.5, 0.5)).astype(like.dtype)
-
-
 def probe_direction(point: list[Array], active: tuple[int, ...]) -> list[Array | None]:
     """A tangent for the `active` inputs: relative for large entries, else absolute."""
 
     def tangent(i: int, x: Array) -> Array:
         size = jnp.where(jnp.isfinite(x), jnp.maximum(jnp.abs(x), 1), 0).astype(x.dtype)
         if jnp.iscomplexobj(x):
-            return size * (scattered(x, i) + 1j * scattered(x, len(point) + i))
-        return size * scattered(x, i)
+            return size * (noise(x, i) + 1j * noise(x, len(point) + i))
+        return size * noise(x, i)
 
     return [tangent(i, x) if i in active else None for i, x in enumerate(point)]
 

@@ -5,11 +5,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from .._core.noise import noise
 from .._core.trees import select
 from .._core.vectors import Flag, Scalar, Vector, max_norm
 from .equation import Equation
 from .mass import row_scales
-from .probe import scattered
 
 # A state has settled if it stays within `_SLACK` tolerances while the time grows by
 # `_WINDOW`, and if moving it as far could make each entry of the field zero.
@@ -49,7 +49,7 @@ class Settling(eqx.Module):
 
         def reach(scale: Vector) -> Vector:
             """An estimate of `|J| @ scale`."""
-            tangents = jnp.stack([scale * scattered(scale, seed) for seed in range(3)])
+            tangents = jnp.stack([scale * noise(scale, seed) for seed in range(3)])
             images = jax.vmap(lambda v: jax.jvp(field, watched[:1], (v,))[1])(tangents)
             return jnp.abs(images).max(axis=0)
 

@@ -13,6 +13,7 @@ from .._core.custom_jvp import fixed_custom_jvp
 from .._core.derivatives import attach
 from .._core.failure import OnFailure, differentiate_if
 from .._core.layout import Layout
+from .._core.noise import noise
 from .._core.results import Code, Result
 from .._core.sharding import on_any_mesh
 from .._core.solution import Solution
@@ -26,7 +27,6 @@ from .equation import Equation
 from .loop import integrate
 from .odeint import checked_max_steps, report
 from .outcome import statistics
-from .probe import scattered
 from .problem import Problem
 from .setup import Setup
 from .steppers.base import AbstractStepper
@@ -123,7 +123,7 @@ def _forgets_its_start(equation: Equation, t: Scalar, y: Vector) -> Flag:
         equation.tolerance.scale(y),
     )
     relax = lambda _, v: matrix.solve(equation.mass_product(v))
-    left = jax.lax.fori_loop(0, 4, relax, scale * scattered(y, 0))
+    left = jax.lax.fori_loop(0, 4, relax, scale * noise(y, 0))
     return max_norm(left / scale) < _FORGOTTEN
 
 

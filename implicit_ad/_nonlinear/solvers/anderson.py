@@ -10,9 +10,18 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._core.devices import sum_over_span
 from ..._core.results import Code, first_failure
 from ..._core.trees import select, stop_gradient
-from ..._core.vectors import Flag, Scalar, Vector, dot, length, max_norm, nonzero_or_one
-from ..._linear.tiny import gauss_jordan
-from ..problem import FixedPoint, Problem, matmul
+from ..._core.vectors import (
+    Flag,
+    Scalar,
+    Vector,
+    dot,
+    length,
+    matmul,
+    max_norm,
+    nonzero_or_one,
+)
+from ..._linear.inverse import gauss_jordan
+from ..problem import FixedPoint, Problem
 from .base import Status, Tracked, Work, inverse_slope, newton_correction
 
 # A short history is cheap for long vectors; for short ones a long one costs nothing.
@@ -82,7 +91,7 @@ class _History(eqx.Module):
         identity = jnp.eye(self.used.size, dtype=residual.dtype)
         ridge = 100 * jnp.finfo(residual.dtype).eps * (self.used.size > 1)
         both = self.used[:, None] & self.used[None, :]
-        inverse, _ = gauss_jordan(jnp.where(both, self.gram + ridge * identity, identity))
+        inverse = gauss_jordan(jnp.where(both, self.gram + ridge * identity, identity))
         overlap = jnp.where(self.used, _dots(self.residuals, residual), 0)
         return matmul(matmul(inverse, overlap), self.images)
 
@@ -138,9 +147,9 @@ class Anderson(Tracked):
         ```
     """
 
-    takes_correction = True
+    _takes_correction = True
 
-    def default_rtol(self, minimises: bool, size: int) -> dict[str, float]:
+    def _default_rtol(self, minimises: bool, size: int) -> dict[str, float]:
         # The largest of very many rounding errors leaves less room.
         return {"float64": 1e-9, "float32": 1e-5 if size <= _SHORT else 2e-4}
 
@@ -212,12 +221,14 @@ class Anderson(Tracked):
         )
         return point.y, state, done
 
-    def correction(self, problem: Problem, y: Vector, state: _State) -> Vector:
+    def _correction(self, problem: Problem, y: Vector, state: _State) -> Vector:
         # A solve on a budget may end far from the solution, where a check is wasted.
         plausible = state.near | problem.backend.direct
         return newton_correction(problem, y, plausible | (state.point.merit == 0))
 
-    def resume(self, problem: Problem, y: Vector, state: _State, error: Scalar) -> _State:
+    def _resume(
+        self, problem: Problem, y: Vector, state: _State, error: Scalar
+    ) -> _State:
         caution = jnp.fmin(2 * error / state.stride, 1e3 * state.caution)
         state = dataclasses.replace(
             state, caution=jnp.maximum(caution, 2 * state.caution)

@@ -75,13 +75,13 @@ class AbstractNonlinearSolver(eqx.Module):
     linear_solver: Any = None
 
     # Whether a claim of success rests on the error, and not only on a short step.
-    estimates_error: ClassVar[bool] = False
+    _estimates_error: ClassVar[bool] = False
     # Whether an accepted answer gains the correction that the check has found for it.
-    takes_correction: ClassVar[bool] = False
+    _takes_correction: ClassVar[bool] = False
     # How many times its tolerance the error of an accepted answer may be.
-    slack: ClassVar[float] = 1.0
+    _slack: ClassVar[float] = 1.0
     # The fraction of its guess below which the check takes an entry for zero.
-    zero: ClassVar[float] = 1e-3
+    _zero: ClassVar[float] = 1e-3
 
     @abc.abstractmethod
     def init(self, problem: Problem, y: Vector) -> PyTree:
@@ -93,23 +93,25 @@ class AbstractNonlinearSolver(eqx.Module):
     ) -> tuple[Vector, PyTree, Flag]:
         """The next iterate, the next state, and whether that iterate seems a solution."""
 
-    def default_rtol(self, minimises: bool, size: int) -> dict[str, float]:
+    def _default_rtol(self, minimises: bool, size: int) -> dict[str, float]:
         """`rtol` for each precision, if it is `None`."""
         return {"float64": 1e-9, "float32": 1e-5}
 
-    def status(self, problem: Problem, y: Vector, state: PyTree) -> Status:
+    def _status(self, problem: Problem, y: Vector, state: PyTree) -> Status:
         """How good `y` is. A solver that knows already can save this evaluation."""
         return Status(problem.merit(y), jnp.int32(0))
 
-    def correction(self, problem: Problem, y: Vector, state: PyTree) -> Vector:
+    def _correction(self, problem: Problem, y: Vector, state: PyTree) -> Vector:
         """The Newton correction at `y`, for the check; NaN if there is none."""
         return newton_correction(problem, y)
 
-    def resume(self, problem: Problem, y: Vector, state: PyTree, error: Scalar) -> PyTree:
+    def _resume(
+        self, problem: Problem, y: Vector, state: PyTree, error: Scalar
+    ) -> PyTree:
         """The state to go on from, if the check finds `error` times the allowed error."""
         return state
 
-    def work(
+    def _work(
         self, problem: Problem, state: PyTree, steps: Array, checks: Array
     ) -> tuple[Array, Array]:
         """The evaluations of `fn` and the factorisations so far."""
@@ -119,12 +121,12 @@ class AbstractNonlinearSolver(eqx.Module):
 class Tracked(AbstractNonlinearSolver):
     """A solver that estimates its error, and whose state has `status` and `work`."""
 
-    estimates_error = True
+    _estimates_error = True
 
-    def status(self, problem: Problem, y: Vector, state: Any) -> Status:
+    def _status(self, problem: Problem, y: Vector, state: Any) -> Status:
         return state.status
 
-    def work(
+    def _work(
         self, problem: Problem, state: Any, steps: Array, checks: Array
     ) -> tuple[Array, Array]:
         return state.work.evaluations, state.work.factorisations
@@ -151,7 +153,8 @@ def newton_correction(problem: Problem, y: Vector, wanted: Any = True) -> Vector
     factors = problem.factorise(jacobian)
     b = jnp.where(wanted, -value, 0)
     # In float32 the rest of a residual this small is rounding.
-    rtol = ESTIMATE_RTOL if problem.layout.eps < 1e-10 else _ESTIMATE_RTOL_IN_FLOAT32
+    single = problem.layout.precision == "float32"
+    rtol = _ESTIMATE_RTOL_IN_FLOAT32 if single else ESTIMATE_RTOL
     correction, found = problem.solve(factors, jacobian, b, rtol)
     return jnp.where(found & wanted, correction, jnp.nan)
 

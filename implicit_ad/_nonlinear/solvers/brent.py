@@ -59,7 +59,7 @@ class Brent(Tracked):
         ```
     """
 
-    takes_correction = True
+    _takes_correction = True
 
     def init(self, problem: Problem, y: Vector) -> _State:
         lower, upper, code = bracket(problem)
@@ -98,7 +98,9 @@ class Brent(Tracked):
             done,
         )
 
-    def resume(self, problem: Problem, y: Vector, state: _State, error: Scalar) -> _State:
+    def _resume(
+        self, problem: Problem, y: Vector, state: _State, error: Scalar
+    ) -> _State:
         status = Status(state.status.merit, jnp.int32(Code.stalled))
         return dataclasses.replace(state, status=status)
 

@@ -78,7 +78,7 @@ class Broyden(Tracked):
         ```
     """
 
-    takes_correction = True
+    _takes_correction = True
 
     def init(self, problem: Problem, y: Vector) -> _State:
         shape = jax.eval_shape(lambda: _first_guess(problem, y))
@@ -117,7 +117,9 @@ class Broyden(Tracked):
         state = _State(status, work, progress, value, direction, inverse, restart)
         return y_next, state, progress.converged
 
-    def resume(self, problem: Problem, y: Vector, state: _State, error: Scalar) -> _State:
+    def _resume(
+        self, problem: Problem, y: Vector, state: _State, error: Scalar
+    ) -> _State:
         # The updates misjudged the error. If a new inverse does too, give up.
         futile = (state.inverse.count <= 1) | (state.status.merit == 0)
         status = Status(state.status.merit, first_failure((futile, Code.stalled)))

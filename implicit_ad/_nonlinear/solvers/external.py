@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
+from ..._core.callback import pure_callback
 from ..._core.context import portable, quiet
 from ..._core.layout import Layout, as_arrays
 from ..._core.results import MESSAGES, Code, first_failure
 from ..._core.tracing import trace
-from ..._core.trees import is_tracer, stop_gradient
+from ..._core.trees import is_key, is_tracer, stop_gradient
 from ..._core.vectors import Flag, Vector, all_finite
 from ..problem import Problem
 from .base import AbstractNonlinearSolver, Status
@@ -69,7 +70,7 @@ class Answer(AbstractNonlinearSolver):
 
     y: Vector = eqx.field(kw_only=True)
     raised: Flag = eqx.field(kw_only=True)
-    zero = 1.0
+    _zero = 1.0
 
     @classmethod
     def of(
@@ -84,7 +85,7 @@ class Answer(AbstractNonlinearSolver):
             external.rtol, external.atol, external.linear_solver, y=y, raised=raised
         )
 
-    def default_rtol(self, minimises: bool, size: int) -> dict[str, float]:
+    def _default_rtol(self, minimises: bool, size: int) -> dict[str, float]:
         return {"float64": 1e-4 if minimises else 1e-5, "float32": 1e-3}
 
     def init(self, problem: Problem, y: Vector) -> Int[Array, ""]:
@@ -100,7 +101,7 @@ class Answer(AbstractNonlinearSolver):
         )
         return self.y, code, jnp.array(True)
 
-    def status(self, problem: Problem, y: Vector, state: Array) -> Status:
+    def _status(self, problem: Problem, y: Vector, state: Array) -> Status:
         # The code counts only if the check fails, and says that no more steps will come.
         return Status(problem.merit(y), state)
 
@@ -145,22 +146,19 @@ def _on_host(
         raise ValueError("A portable program cannot hold `External(..., host=True)`.")
     arrays, rest = eqx.partition((solve, layout.unflatten(y0), args), _is_plain_array)
     leaves, treedef = jax.tree.flatten(arrays)
-    likes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
+    leaves = [jax.random.key_data(x) if is_key(x) else x for x in leaves]
 
-    def run(*words: Any) -> tuple[np.ndarray, np.ndarray]:
-        leaves = map(_from_words, words, likes)
-        solve, y0, args = eqx.combine(jax.tree.unflatten(treedef, leaves), rest)
+    def run(*leaves: Any) -> tuple[np.ndarray, np.ndarray]:
+        copies = map(np.array, leaves)  # The solver is free to overwrite them.
+        solve, y0, args = eqx.combine(jax.tree.unflatten(treedef, copies), rest)
         y, raised = _attempt(functools.partial(solve, y0, args), layout, throw)
-        return y.view(np.uint8), np.array(raised)
+        return y, np.array(raised)
 
-    words = [_to_words(x) for x in leaves]
-    if any(map(is_tracer, words)):
-        shapes = jax.eval_shape(lambda: (_to_words(y0), jnp.array(False)))
-        y, raised = jax.pure_callback(run, shapes, *words, vmap_method="sequential")
+    if any(map(is_tracer, leaves)):
+        y, raised = pure_callback(run, [y0, np.False_], *leaves)
     else:
-        y, raised = run(*words)
-    y = jax.lax.bitcast_convert_type(jnp.reshape(y, (y0.size, -1)), y0.dtype)
-    return y, jnp.asarray(raised)
+        y, raised = map(jnp.asarray, run(*leaves))
+    return y, raised
 
 
 def _attempt(call: Callable, layout: Layout, throw: bool) -> tuple[np.ndarray, bool]:
@@ -184,24 +182,4 @@ def _attempt(call: Callable, layout: Layout, throw: bool) -> tuple[np.ndarray, b
 
 def _is_plain_array(x: Any) -> bool:
     """JAX's numbers. NumPy's arrays, and keys that are not traced, go as they are."""
-    return isinstance(x, jax.Array) and (is_tracer(x) or not _is_key(x))
-
-
-def _is_key(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
-def _to_words(x: Array) -> Array:
-    """Raw bytes, since a callback's thread may not have float64 enabled."""
-    if _is_key(x):
-        return jax.random.key_data(x)
-    if jnp.iscomplexobj(x):
-        x = jnp.stack([x.real, x.imag], axis=-1)
-    x = x.astype(jnp.uint8) if x.dtype == bool else x
-    return jax.lax.bitcast_convert_type(x, jnp.uint8).ravel()
-
-
-def _from_words(words: Any, like: jax.ShapeDtypeStruct) -> np.ndarray:
-    # A copy, which the solver is free to overwrite.
-    array = np.array(words)
-    return array if _is_key(like) else array.view(like.dtype).reshape(like.shape)
+    return isinstance(x, jax.Array) and (is_tracer(x) or not is_key(x))

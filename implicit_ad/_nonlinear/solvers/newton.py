@@ -65,10 +65,10 @@ class Newton(Tracked):
     ) -> tuple[Vector, NewtonState, Flag]:
         return newton_step(problem, y, state, *problem.linearise(y))
 
-    def correction(self, problem: Problem, y: Vector, state: NewtonState) -> Vector:
+    def _correction(self, problem: Problem, y: Vector, state: NewtonState) -> Vector:
         return state.correction
 
-    def resume(
+    def _resume(
         self, problem: Problem, y: Vector, state: NewtonState, error: Scalar
     ) -> NewtonState:
         # It has converged to something else, such as a pole.

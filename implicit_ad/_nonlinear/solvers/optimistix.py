@@ -93,7 +93,7 @@ class Optimistix(AbstractNonlinearSolver):
 
     solver: Any = eqx.field(kw_only=True)
     # Its tolerances bound its last step, and not its error.
-    slack = 10.0
+    _slack = 10.0
 
     @classmethod
     def of(cls, solver: Any) -> "Optimistix":
@@ -152,7 +152,7 @@ class Optimistix(AbstractNonlinearSolver):
         )
         return jnp.where(all_finite(answer), answer, y), state, done
 
-    def status(self, problem: Problem, y: Vector, state: _State) -> Status:
+    def _status(self, problem: Problem, y: Vector, state: _State) -> Status:
         return Status(problem.merit(y), state.code)
 
     @property

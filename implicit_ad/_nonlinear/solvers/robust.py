@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from ..._core.noise import irregular
 from ..._core.results import Code
 from ..._core.trees import select, stop_gradient
 from ..._core.vectors import (
@@ -17,12 +18,12 @@ from ..._core.vectors import (
     Vector,
     all_finite,
     length,
+    matmul,
     max_norm,
     nonzero_or_one,
 )
 from ..._linear.backend import Operator
-from ..probes import irregular
-from ..problem import Problem, as_operator, matmul
+from ..problem import Problem, as_operator
 from .base import Status, Tracked, Work, when
 from .newton import Newton, NewtonState, newton_step
 from .subproblem import steihaug
@@ -69,7 +70,7 @@ class _State(eqx.Module):
         return self.newton.status
 
     @property
-    def work(self) -> Work:
+    def _work(self) -> Work:
         return self.newton.work
 
 
@@ -121,11 +122,13 @@ class Robust(Tracked):
         state = dataclasses.replace(state, newton=newton, radius=2 * moved)
         return y_next, *_supervised(stop_gradient(problem), y_next, state, done)
 
-    def correction(self, problem: Problem, y: Vector, state: _State) -> Vector:
+    def _correction(self, problem: Problem, y: Vector, state: _State) -> Vector:
         return state.newton.correction
 
-    def resume(self, problem: Problem, y: Vector, state: _State, error: Scalar) -> _State:
-        newton = Newton().resume(problem, y, state.newton, error)
+    def _resume(
+        self, problem: Problem, y: Vector, state: _State, error: Scalar
+    ) -> _State:
+        newton = Newton()._resume(problem, y, state.newton, error)
         last = state.stage == _LAST
         newton = select(last, newton, state.newton)
         return dataclasses.replace(state, newton=newton, restart=~last)

@@ -19,11 +19,11 @@ from ..._core.vectors import (
     all_finite,
     dot,
     length,
+    matmul,
     max_norm,
     nonzero_or_one,
 )
-from ..._linear.backend import Operator
-from ..problem import Fit, Quadratic, as_operator, matmul, restrict
+from ..problem import Fit, Quadratic, as_operator, restrict
 from .base import ESTIMATE_RTOL, Status, Tracked, Work, when
 from .progress import Progress
 from .subproblem import levenberg, steihaug, to_boundary
@@ -122,8 +122,8 @@ class TrustRegion(Tracked):
         frozen, at, gradient = stop_gradient((problem, y, gradient))
         progress = state.progress.update(frozen, at, correction, patience=5)
         merit = stop_gradient(jnp.where(first, model.objective, state.status.merit))
-        local = Quadratic(merit, gradient, _constant(hessian))
-        whole = Quadratic(merit, stop_gradient(model.gradient), _constant(model.hessian))
+        local = Quadratic(merit, gradient, hessian.constant())
+        whole = Quadratic(merit, stop_gradient(model.gradient), model.hessian.constant())
         scale, radius = _region(frozen, at, whole, state)
         stop = progress.converged | progress.stagnant | ~all_finite(gradient)
         trial = _search(frozen, at, local, stop_gradient(newton), scale, radius, stop)
@@ -141,10 +141,10 @@ class TrustRegion(Tracked):
         rest = correction, scale, trial.radius, move, stop_gradient(curvature)
         return y_next, _State(status, work, progress, *rest), done
 
-    def correction(self, problem: Any, y: Vector, state: _State) -> Vector:
+    def _correction(self, problem: Any, y: Vector, state: _State) -> Vector:
         return state.correction
 
-    def resume(self, problem: Any, y: Vector, state: _State, error: Scalar) -> _State:
+    def _resume(self, problem: Any, y: Vector, state: _State, error: Scalar) -> _State:
         status = Status(state.status.merit, jnp.int32(Code.not_a_solution))
         return dataclasses.replace(state, status=status)
 
@@ -289,13 +289,6 @@ def _with_secant(
     curvature = jnp.where(short, _FADE * state.curvature, curvature)
     hessian = as_operator(model.hessian.dense + curvature, y)
     return Quadratic(model.objective, model.gradient, hessian), curvature
-
-
-def _constant(operator: Operator) -> Operator:
-    matvec = lambda v: stop_gradient(operator.matvec(v))
-    return Operator(
-        matvec, *stop_gradient((operator.like, operator.point, operator.dense))
-    )
 
 
 def _tangent_of(
