@@ -19,7 +19,7 @@ from ..._core.vectors import (
     all_finite,
     length,
     matmul,
-    max_norm,
+    max_ratio,
     nonzero_or_one,
 )
 from ..._linear.backend import Operator
@@ -70,7 +70,7 @@ class _State(eqx.Module):
         return self.newton.status
 
     @property
-    def _work(self) -> Work:
+    def work(self) -> Work:
         return self.newton.work
 
 
@@ -145,7 +145,7 @@ def _supervised(
     halved = merit <= state.mark / 2
     idle = jnp.where(halved, 0, state.idle + 1)
     # At the level of noise no other method would do better.
-    near = max_norm(state.newton.correction / problem.accuracy.noisy(y)) <= 1
+    near = max_ratio(state.newton.correction, problem.accuracy.noisy(y)) <= 1
     near &= all_finite(state.newton.correction)
     failing = ~near & ((code != Code.success) | (idle >= _PATIENCE))
     # Only the guess itself has to be in the domain of `fn`.
