@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Inexact
 
@@ -24,9 +25,13 @@ def dot(a: Vector, b: Vector) -> Inexact[Array, ""]:
 def max_norm(x: Vector) -> Scalar:
     """The largest magnitude, or NaN if any entry is."""
     # On the CPU, XLA's maximum of a large array skips NaN. Its sum does not.
-    total = sum_over_span(jnp.sum(jnp.abs(x)))
-    largest = max_over_span(jnp.max(jnp.abs(x), initial=0))
-    return jnp.where(jnp.isnan(total), jnp.nan, largest)
+    total = dot(x, x) if _is_long(x) else sum_over_span(jnp.sum(jnp.abs(x)))
+    return jnp.where(jnp.isnan(total), jnp.nan, _largest(x))
+
+
+def max_ratio(x: Vector, scale: Scalar | Vector) -> Scalar:
+    """`max_norm(x / scale)`, for a positive `scale`."""
+    return max_norm(x / scale) if jnp.ndim(scale) else max_norm(x) / scale
 
 
 def norm(x: Vector) -> Scalar:
@@ -36,8 +41,27 @@ def norm(x: Vector) -> Scalar:
 
 def length(x: Vector) -> Scalar:
     """The 2-norm, for vectors of any size."""
-    largest = nonzero_or_one(max_over_span(jnp.max(jnp.abs(x), initial=0)))
-    return largest * norm(x / largest)
+
+    def scaled() -> Scalar:
+        largest = nonzero_or_one(_largest(x))
+        return largest * norm(x / largest)
+
+    if not _is_long(x):
+        return scaled()
+    plain, limits = norm(x), jnp.finfo(x.dtype)
+    safe = (plain > limits.tiny**0.5 / limits.eps) & (plain < jnp.inf)
+    return jax.lax.cond(safe, lambda: plain, scaled)
+
+
+def _is_long(x: Vector) -> bool:
+    """A library reduces such a vector, which must first be written out in full."""
+    return x.ndim == 1 and x.size > _MAX_FUSED_PRODUCT and x.dtype.kind == "f"
+
+
+def _largest(x: Vector) -> Scalar:
+    if _is_long(x):
+        return max_over_span(jnp.maximum(jnp.max(x), -jnp.min(x)))
+    return max_over_span(jnp.max(jnp.abs(x), initial=0))
 
 
 def rms(x: Vector) -> Scalar:
@@ -55,6 +79,12 @@ def everywhere(mask: Bool[Array, "..."]) -> Flag:
 
 def any_of(mask: Bool[Array, " n"]) -> Flag:
     return ~everywhere(~mask)
+
+
+def zeros_after(x: Vector) -> Vector:
+    """Zeros like `x`, to start a loop. Constant ones would be allocated, and hold their
+    memory, from the start of the program."""
+    return jnp.where(jnp.isfinite(x), 0 * x, 0)
 
 
 def nonzero_or_one(x: Array) -> Array:

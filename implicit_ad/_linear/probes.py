@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core.noise import noise
-from .._core.vectors import Flag, Vector, dot, max_norm, nonzero_or_one, norm
+from .._core.vectors import Flag, Vector, dot, max_norm, nonzero_or_one, norm, zeros_after
 from .backend import Matvec
 
 _PROBES = 4
@@ -49,8 +49,8 @@ def survey(matvec: Matvec, like: Vector) -> Survey:
         largest = jnp.maximum(last.largest, jnp.abs(image))
         return _Probing(v, image, largest, last.symmetric & agrees)
 
-    zero = jnp.zeros_like(like)
-    start = _Probing(zero, zero, zero.real, max_norm(zero) == 0)
+    zero = zeros_after(like)
+    start = _Probing(zero, zero, zero.real, jnp.array(True))
     end = jax.lax.fori_loop(0, _PROBES, probe, start)
     top = nonzero_or_one(max_norm(end.largest))
     sizes = end.largest / top

@@ -9,7 +9,15 @@ from jaxtyping import Array, Int
 
 from .._core.devices import place_in_span
 from .._core.unstable import unvmap_any
-from .._core.vectors import Flag, Scalar, Vector, max_norm, nonzero_or_one, norm
+from .._core.vectors import (
+    Flag,
+    Scalar,
+    Vector,
+    max_norm,
+    nonzero_or_one,
+    norm,
+    zeros_after,
+)
 from .backend import Matvec
 from .iterations import Cycle, conjugate_gradients, gmres
 
@@ -83,7 +91,7 @@ def iterate(matrix: Scaled, b: Vector, rtol: Any, max_steps: Any) -> tuple[Vecto
     no = jnp.zeros_like(size, bool)
     steps = jnp.zeros_like(size, jnp.int32)
     start = _Restart(
-        jnp.zeros_like(b), b, size, steps, no | matrix.symmetric, no, size > target
+        zeros_after(b), b, size, steps, no | matrix.symmetric, no, size > target
     )
     end = jax.lax.while_loop(lambda s: unvmap_any(s.active), restart, start)
     small = end.size <= jnp.finfo(b.dtype).eps ** (1 / 3) * size

@@ -20,6 +20,7 @@ from .._core.vectors import (
     dot,
     length,
     max_norm,
+    max_ratio,
 )
 from .probes import Samples, sample
 from .problem import Problem
@@ -55,7 +56,7 @@ def check(problem: Problem, y: Vector, correction: Vector, slack: float) -> Verd
     The error may be `slack` times the tolerance.
     """
     accuracy = problem.accuracy
-    error = max_norm(correction / accuracy.allowed(y)) / slack
+    error = max_ratio(correction, accuracy.allowed(y)) / slack
     error = jnp.where(all_finite(correction), error, jnp.inf)
     reach = _OVERSHOOT / jnp.clip(error, jnp.finfo(y.dtype).tiny ** 0.5, 1)
     nudge = accuracy.noise_level * accuracy.own_size(y) * irregular(y)
@@ -70,7 +71,7 @@ def check(problem: Problem, y: Vector, correction: Vector, slack: float) -> Verd
         sound &= ~_descends(samples.inward - samples.here, -nudge)
     rounded = _is_rounding(problem, samples, singular=error == jnp.inf)
     ok = sound & (((error <= 1) & samples.rises) | rounded)
-    near = max_norm(correction / accuracy.noisy(y)) <= 1
+    near = max_ratio(correction, accuracy.noisy(y)) <= 1
     crosses = near & (error > 1) & (error < jnp.inf) & _changes_sign(problem, samples)
     residual_norm = max_norm(samples.here)
     return Verdict(ok, ok | (sound & crosses), error, residual_norm, evaluations)

@@ -86,9 +86,9 @@ def _next_round(
         going = (it.steps < max_steps) & (it.status.code == Code.success)
         return going & ~claims & ~last.finished
 
-    it = jax.lax.while_loop(
-        running, lambda it: _step(problem, solver, it), last.iteration
-    )
+    it = last.iteration
+    it = dataclasses.replace(it, state=solver._equip(it.y, it.state))
+    it = jax.lax.while_loop(running, lambda it: _step(problem, solver, it), it)
     settled, y = problem.settle(it.y)
     correction = solver._correction(problem, y, it.state)
     verdict = check(settled, y, correction, solver._slack)
@@ -188,7 +188,8 @@ def replay(
         return when(k < steps, lambda: advance(carry), carry), None
 
     y0 = problem.clip(y0)
-    (y, _), _ = jax.lax.scan(body, (y0, solver.init(problem, y0)), jnp.arange(max_steps))
+    state = solver._equip(y0, solver.init(problem, y0))
+    (y, _), _ = jax.lax.scan(body, (y0, state), jnp.arange(max_steps))
     return y
 
 

@@ -5,8 +5,9 @@ import dataclasses
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
+from .._core.trees import put, take
 from .._core.vectors import Flag, Scalar, Vector, any_of, length
 from .problem import Problem
 
@@ -46,12 +47,20 @@ class Samples(eqx.Module):
 
 
 class _State(eqx.Module):
-    """The edge lies between the fractions `zero` and `nonzero` of the way inward."""
+    """The edge lies between the fractions `zero` and `nonzero` of the way inward.
 
-    samples: Samples
+    Each of `rows` is a point until its turn comes, and then the residual there.
+    """
+
+    rows: Float[Array, "samples n"]
     count: Int[Array, ""]
     zero: Scalar
     nonzero: Scalar
+
+    @property
+    def samples(self) -> Samples:
+        taken = lambda i, row: jnp.where(i < self.count, row, jnp.nan)
+        return Samples(*(taken(i, row) for i, row in enumerate(self.rows)))
 
 
 def sample(
@@ -74,21 +83,20 @@ def sample(
     def evaluate(state: _State) -> _State:
         k, past = state.count, state.nonzero + _PAST_EDGE * (1 - state.nonzero)
         t = jnp.where(k < _FIXED + _BISECTIONS, (state.zero + state.nonzero) / 2, past)
-        points = y, y + overshoot, y + nudge, y - nudge, inner, y + t * (inner - y)
         slot = jnp.minimum(k, _FIXED)
-        wanted = jax.lax.select_n(slot, *points)
+        wanted = jnp.where(k < _FIXED, take(state.rows, slot), y + t * (inner - y))
         point = problem.clip(wanted)
         # A probe that a bound has cut short, or right back, shows nothing.
         shown = jnp.where(k == 1, ~any_of(point != wanted), any_of(point != y))
         value = jnp.where(shown | (k == 0), problem.residual(point), jnp.nan)
-        kept = enumerate(jax.tree.leaves(state.samples))
-        samples = Samples(*(jnp.where(slot == i, value, old) for i, old in kept))
-        state = dataclasses.replace(state, samples=samples, count=k + 1)
+        state = dataclasses.replace(state, rows=put(state.rows, slot, value), count=k + 1)
         return _narrowed(state, t, k >= _FIXED)
 
-    unknown, zero = jnp.full_like(y, jnp.nan), jnp.zeros((), y.dtype)
-    start = _State(Samples(*[unknown] * (_FIXED + 1)), jnp.int32(0), zero, zero + 1)
-    end = jax.lax.while_loop(needed, evaluate, start)
+    points = jnp.stack([y, y + overshoot, y + nudge, y - nudge, inner, y])
+    zero = jnp.zeros((), y.dtype)
+    end = jax.lax.while_loop(
+        needed, evaluate, _State(points, jnp.int32(0), zero, zero + 1)
+    )
     return end.samples, end.count
 
 

@@ -51,7 +51,7 @@ class Problem(eqx.Module):
 
     def tolerance(self, y: Vector) -> Vector:
         """The error in each entry of `y` at which a solver should stop."""
-        return self.accuracy.aim(y)
+        return jnp.broadcast_to(self.accuracy.aim(y), y.shape)
 
     def clip(self, y: Vector) -> Vector:
         """The nearest point within the bounds."""

@@ -1,13 +1,13 @@
 """LAPACK's banded LU and SuperLU, for matrices that share a pattern."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
-import scipy.sparse.linalg
-from scipy.linalg import get_lapack_funcs
+import scipy
 
 from .pattern import Pattern
 from .store import Owned, keeper
@@ -66,11 +66,15 @@ class Plan:
         band.reshape(-1)[self._slots] = entries
         widths = self._lower, self._upper
         if widths == (1, 1) and len(band) > 2:
-            gttrf, gttrs = get_lapack_funcs(("gttrf", "gttrs"), dtype=entries.dtype)
+            gttrf, gttrs = scipy.linalg.get_lapack_funcs(
+                ("gttrf", "gttrs"), dtype=entries.dtype
+            )
             *factors, info = gttrf(band[:-1, 3], band[:, 2], band[1:, 1])
             solve = lambda b, transpose: gttrs(*factors, b, "NT"[transpose])[0]
         else:
-            gbtrf, gbtrs = get_lapack_funcs(("gbtrf", "gbtrs"), dtype=entries.dtype)
+            gbtrf, gbtrs = scipy.linalg.get_lapack_funcs(
+                ("gbtrf", "gbtrs"), dtype=entries.dtype
+            )
             lu, pivots, info = gbtrf(band.T, *widths, overwrite_ab=True)
             solve = lambda b, transpose: gbtrs(lu, *widths, b, pivots, int(transpose))[0]
         return None if info else LU(_reordered(solve, self._order), band.nbytes)

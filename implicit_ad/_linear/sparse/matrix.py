@@ -1,11 +1,13 @@
 """One sparse matrix on the host, solved by its own factors or with those of another."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from .factorisations import LU, Plan
 

@@ -1,5 +1,7 @@
 """Where a Jacobian's entries are, and how to get them all from a few products."""
 
+from __future__ import annotations
+
 import functools
 import hashlib
 from typing import Any
@@ -7,9 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
+import scipy
 from jaxtyping import Array, Inexact
-from scipy.sparse import csgraph
 
 from ..._core.extras import require
 from ..backend import Operator
@@ -115,7 +116,7 @@ class Pattern:
     @functools.cached_property
     def narrow_order(self) -> np.ndarray:
         """The reverse Cuthill-McKee order, which brings entries near the diagonal."""
-        return csgraph.reverse_cuthill_mckee(self.matrix)
+        return scipy.sparse.csgraph.reverse_cuthill_mckee(self.matrix)
 
     @functools.cached_property
     def separator(self) -> int:
@@ -127,7 +128,9 @@ class Pattern:
         degrees = np.diff(graph.indptr)
         ordinary = degrees <= 10 * np.median(degrees) + _LONG_ROW
         graph = graph[ordinary][:, ordinary]
-        place = np.argsort(csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True))
+        place = np.argsort(
+            scipy.sparse.csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True)
+        )
         rows, columns = graph.nonzero()
         return int(np.abs(place[rows] - place[columns]).max() + np.sum(~ordinary))
 

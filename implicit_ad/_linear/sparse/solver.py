@@ -1,12 +1,14 @@
 """`SparseLU`, and the backends that stand for it in a program."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
+import scipy
 from jaxtyping import Array
 
 from ..._core.trees import is_tracer

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -18,7 +19,9 @@ from ..._core.vectors import (
     length,
     matmul,
     max_norm,
+    max_ratio,
     nonzero_or_one,
+    zeros_after,
 )
 from ..._linear.inverse import gauss_jordan
 from ..problem import FixedPoint, Problem
@@ -63,10 +66,8 @@ class _History(eqx.Module):
     @classmethod
     def empty(cls, y: Vector) -> "_History":
         depth = min(y.size, next(kept for most, kept in _DEPTHS if y.size <= most))
-        rows, gram = (
-            jnp.zeros_like(y, shape=(depth, y.size)),
-            jnp.eye(depth, dtype=y.dtype),
-        )
+        rows = jnp.broadcast_to(zeros_after(y), (depth, y.size))
+        gram = jnp.eye(depth, dtype=y.dtype)
         return cls(rows, rows, gram, jnp.zeros(depth, bool), jnp.int32(0))
 
     def with_pair(self, residual: Vector, image: Vector, keep: Flag) -> "_History":
@@ -100,6 +101,7 @@ class _State(eqx.Module):
     """The plain step is `-mixing * residual`.
 
     Attributes:
+        history: A `_History`. One of long vectors is dropped during a check.
         rejections: How many trials in a row have been rejected.
         reach: The longest step to try next.
         lowest: The stage's lowest residual, which is `idle` steps old.
@@ -112,7 +114,7 @@ class _State(eqx.Module):
     work: Work
     start: _Point
     point: _Point
-    history: _History
+    history: Any
     mixing: Scalar
     stage: Int[Array, ""]
     rejections: Int[Array, ""]
@@ -164,7 +166,7 @@ class Anderson(Tracked):
             Work.none().plus(1),
             start,
             start,
-            _History.empty(y),
+            _History.empty(y) if y.size <= _SHORT else None,
             mixing=one if is_map else inverse_slope(problem, y),
             stage=zero,
             rejections=zero,
@@ -187,12 +189,12 @@ class Anderson(Tracked):
         )
         point = select(accept, trial, last)
         step = stop_gradient(step)
-        stride = max_norm(step / problem.tolerance(stop_gradient(point.y)))
+        stride = max_ratio(step, problem.accuracy.aim(stop_gradient(point.y)))
         done = (accept & (stride * state.caution <= 1)) | (point.merit == 0)
 
         improved = point.merit < state.lowest
         idle = jnp.where(improved, 0, state.idle + 1)
-        near = max_norm(step / problem.accuracy.noisy(stop_gradient(point.y))) <= 1
+        near = max_ratio(step, problem.accuracy.noisy(stop_gradient(point.y))) <= 1
         done |= near & (idle >= _PATIENCE_IN_NOISE) & (state.stage != _Stage.plain)
         blown = point.merit > _BLOW_UP * state.start.merit
         lost = blown | ((idle >= _PATIENCE) & (state.stage == _Stage.guarded))
@@ -221,10 +223,13 @@ class Anderson(Tracked):
         )
         return point.y, state, done
 
+    def _equip(self, y: Vector, state: _State) -> _State:
+        return dataclasses.replace(state, history=state.history or _History.empty(y))
+
     def _correction(self, problem: Problem, y: Vector, state: _State) -> Vector:
         # A solve on a budget may end far from the solution, where a check is wasted.
-        plausible = state.near | problem.backend.direct
-        return newton_correction(problem, y, plausible | (state.point.merit == 0))
+        plausible = problem.backend.direct or state.near | (state.point.merit == 0)
+        return newton_correction(problem, y, plausible)
 
     def _resume(
         self, problem: Problem, y: Vector, state: _State, error: Scalar
@@ -246,6 +251,7 @@ class Anderson(Tracked):
         return dataclasses.replace(
             state,
             status=status,
+            history=state.history if y.size <= _SHORT else None,
             point=select(restart, state.start, state.point),
             stage=state.stage + restart,
             lowest=jnp.where(restart, state.start.merit, state.lowest),

@@ -97,6 +97,10 @@ class AbstractNonlinearSolver(eqx.Module):
         """`rtol` for each precision, if it is `None`."""
         return {"float64": 1e-9, "float32": 1e-5}
 
+    def _equip(self, y: Vector, state: PyTree) -> PyTree:
+        """`state` with its workspace, which `_resume` may drop to save memory."""
+        return state
+
     def _status(self, problem: Problem, y: Vector, state: PyTree) -> Status:
         """How good `y` is. A solver that knows already can save this evaluation."""
         return Status(problem.merit(y), jnp.int32(0))
@@ -149,14 +153,17 @@ class Work(eqx.Module):
 
 def newton_correction(problem: Problem, y: Vector, wanted: Any = True) -> Vector:
     """`-J^-1 F` at `y`, or NaN if that is not `wanted` or cannot be found."""
-    value, jacobian = problem.linearise(y)
-    factors = problem.factorise(jacobian)
-    b = jnp.where(wanted, -value, 0)
     # In float32 the rest of a residual this small is rounding.
     single = problem.layout.precision == "float32"
     rtol = _ESTIMATE_RTOL_IN_FLOAT32 if single else ESTIMATE_RTOL
-    correction, found = problem.solve(factors, jacobian, b, rtol)
-    return jnp.where(found & wanted, correction, jnp.nan)
+
+    def solve() -> Vector:
+        value, jacobian = problem.linearise(y)
+        b = jnp.where(wanted, -value, 0)
+        correction, found = problem.solve(problem.factorise(jacobian), jacobian, b, rtol)
+        return jnp.where(found, correction, jnp.nan)
+
+    return solve() if wanted is True else when(wanted, solve, jnp.nan * y)
 
 
 def when(condition: Flag, compute: Callable[[], PyTree], otherwise: PyTree) -> PyTree:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from ..._core.results import Code, first_failure
 from ..._core.trees import stop_gradient
-from ..._core.vectors import Flag, Scalar, Vector, all_finite, length, max_norm
+from ..._core.vectors import Flag, Scalar, Vector, all_finite, length, max_norm, max_ratio
 from ..._linear.backend import Operator
 from ..problem import Problem
 from .base import ESTIMATE_RTOL, Status, Tracked, Work
@@ -133,7 +133,7 @@ def newton_step(
 
 def _forcing(problem: Problem, end: Search, rate: Scalar, correction: Vector) -> Scalar:
     """As tight as the convergence is fast, but no tighter than the tolerance needs."""
-    expected = rate * max_norm(correction / problem.tolerance(end.y))
+    expected = rate * max_ratio(correction, problem.accuracy.aim(end.y))
     forcing = jnp.fmin(jnp.maximum(rate**2, 0.1 / expected), _MAX_FORCING)
     last = (expected < 100) | (end.moves == 0)
     return jnp.where(last, ESTIMATE_RTOL, forcing)

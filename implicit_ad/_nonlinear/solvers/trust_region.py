@@ -21,6 +21,7 @@ from ..._core.vectors import (
     length,
     matmul,
     max_norm,
+    max_ratio,
     nonzero_or_one,
 )
 from ..problem import Fit, Quadratic, as_operator, restrict
@@ -176,7 +177,7 @@ def _search(
         radius = factor * jnp.fmin(length(scale * intended), last.radius)
         move = _Move(step, model.gradient, predicted, unseen)
         moved = _Trial(trial, merit, move, radius, accepted, last.count + 1)
-        futile = max_norm(intended / accuracy.aim(y)) <= 1e-3
+        futile = max_ratio(intended, accuracy.aim(y)) <= 1e-3
         count = jnp.where(futile, _MAX_TRIALS + moved.count, moved.count)
         return select(
             accepted, moved, dataclasses.replace(last, radius=radius, count=count)
@@ -285,7 +286,7 @@ def _with_secant(
     curvature = jnp.where(needed & all_finite(curvature), curvature, 0)
     # Over a step this short, the change in the gradient may be noise. The old estimate
     # must fade, since a wrong one keeps the steps short.
-    short = max_norm(step / problem.accuracy.size(y)) < 0.1 * problem.accuracy.noise_level
+    short = max_ratio(step, problem.accuracy.size(y)) < 0.1 * problem.accuracy.noise_level
     curvature = jnp.where(short, _FADE * state.curvature, curvature)
     hessian = as_operator(model.hessian.dense + curvature, y)
     return Quadratic(model.objective, model.gradient, hessian), curvature
