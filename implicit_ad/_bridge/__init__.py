@@ -4,7 +4,7 @@ Outward, a JAX function runs in a framework. `Exported.bind` turns a call on pyt
 into a `Program`: a compiled function from arrays to arrays whose `jvp`, `vjp` and
 `vmap` are again programs. An adapter wraps one program as one native operation, and
 writes that operation's rules as the same wrapping of the derived programs, which gives
-every order. `Program.linearize` spares the first-order backward pass a second solve.
+every order. `linearize` spares the first-order backward pass a second solve.
 
 Inward, a framework's function runs in JAX. An adapter describes its framework's
 differentiation as a `Framework`, and `Imported` does the rest.
@@ -15,13 +15,13 @@ both directions. No adapter conjugates.
 
 from .._core.errors import guarded
 from .cache import Cache
-from .flatten import Layout, Spec, flatten, spec_of
-from .foreign import Framework, Native
+from .flatten import Outline, Spec, flatten, is_array, spec_of
+from .framework import Framework, Native
 from .inward import Imported
 from .nesting import in_callback
 from .outward import Bound, Exported
-from .passes import Saved, run_and_save
-from .program import Linearized, Program
+from .passes import Linearized, Saved, linearize, run_and_save
+from .program import Indices, Program
 from .weights import Weights
 
 __all__ = [
@@ -30,9 +30,10 @@ __all__ = [
     "Exported",
     "Framework",
     "Imported",
-    "Layout",
+    "Indices",
     "Linearized",
     "Native",
+    "Outline",
     "Program",
     "Saved",
     "Spec",
@@ -40,6 +41,8 @@ __all__ = [
     "flatten",
     "guarded",
     "in_callback",
+    "is_array",
+    "linearize",
     "run_and_save",
     "spec_of",
 ]

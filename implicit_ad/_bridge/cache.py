@@ -7,6 +7,8 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+_MISSING: Any = object()
+
 
 class Cache(Generic[T]):
     """Holds the `size` most recently used values."""
@@ -19,8 +21,8 @@ class Cache(Generic[T]):
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
         """The value under `key`, from `build()` if there is none."""
         with self._lock:
-            value = self._values.get(key)
-            if value is not None:
+            value = self._values.get(key, _MISSING)
+            if value is not _MISSING:
                 self._values.move_to_end(key)
                 return value
         # Building runs the user's code, which may wait on another thread that wants

@@ -46,12 +46,7 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array)
 
 
-def is_key(array: Any) -> bool:
-    """Whether `array` is a typed random key, which only JAX can hold."""
-    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
-
-
-class Layout(NamedTuple):
+class Outline(NamedTuple):
     """A pytree without its arrays. `None`, never a leaf, marks their places."""
 
     treedef: Any
@@ -68,23 +63,23 @@ class Layout(NamedTuple):
         """A cache key, which tells 1 from 1.0 and `True`, and sees inside a set."""
         return self.treedef, *[x if x is None else _static_key(x) for x in self.static]
 
-    def frozen(self) -> "Layout":
-        """A layout to keep: later changes to a mutable leaf do not reach it."""
+    def frozen(self) -> "Outline":
+        """An outline to keep: later changes to a mutable leaf do not reach it."""
         static = [x if _hashable(x) else copy.deepcopy(x) for x in self.static]
-        return Layout(self.treedef, tuple(static))
+        return Outline(self.treedef, tuple(static))
 
 
 def flatten(
     tree: Any, crosses: Callable[[Any], bool] = is_array
-) -> tuple[list[Any], Layout]:
-    """The leaves of `tree` that `crosses` accepts, and the layout of the rest."""
+) -> tuple[list[Any], Outline]:
+    """The leaves of `tree` that `crosses` accepts, and the outline of the rest."""
     leaves, treedef = jax.tree_util.tree_flatten(tree)
     arrays = []
     for i, leaf in enumerate(leaves):
         if crosses(leaf):
             arrays.append(leaf)
             leaves[i] = None
-    return arrays, Layout(treedef, tuple(leaves))
+    return arrays, Outline(treedef, tuple(leaves))
 
 
 def _hashable(leaf: Any) -> bool:

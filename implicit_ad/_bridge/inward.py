@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.context import quiet
-from .._core.unstable import Tracer, eval_context
+from .._core.trees import is_tracer
+from .._core.unstable import eval_context
 from .cache import Cache
-from .flatten import Layout, Spec, flatten, is_array, spec_of
-from .foreign import Foreign, Framework, Native
+from .flatten import Outline, Spec, flatten, is_array, spec_of
+from .foreign import Foreign
+from .framework import Framework, Native
 from .primitive import foreign_p
 
 
@@ -33,33 +35,29 @@ class Imported:
     def __init__(
         self, fn: Callable[..., Any], framework: Framework, result_shape: Any = None
     ) -> None:
-        if not callable(fn):
-            raise TypeError(
-                f"Expected a {framework.name} function, but got a {type(fn).__name__}."
-            )
-        self.fn = fn
+        self._fn = fn
         self._framework = framework
         self._result_shape = result_shape
-        self._functions: Cache[tuple[Foreign, Layout]] = Cache()
+        self._functions: Cache[tuple[Foreign, Outline]] = Cache()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        leaves, layout = flatten(
+        leaves, outline = flatten(
             (args, kwargs), lambda x: is_array(x) or type(x) in (float, complex)
         )
         arrays = [jnp.asarray(x) for x in leaves]
         context = bool(jax.enable_x64.value), quiet.value
-        key = (layout.key(), *map(spec_of, arrays), context)
+        key = (outline.key(), *map(spec_of, arrays), context)
         function, result = self._functions.get(
-            key, lambda: self._specialise(layout.frozen(), arrays)
+            key, lambda: self._specialise(outline.frozen(), arrays)
         )
         return result.unflatten(foreign_p.bind(*arrays, function=function, depth=0))
 
-    def _specialise(self, layout: Layout, arrays: list[Any]) -> tuple[Foreign, Layout]:
-        fn, framework = self.fn, self._framework
+    def _specialise(self, outline: Outline, arrays: list[Any]) -> tuple[Foreign, Outline]:
+        fn, framework = self._fn, self._framework
         hushed = quiet.value
 
-        def call(tensors: Sequence[Any]) -> tuple[list[Any], Layout]:
-            args, kwargs = layout.unflatten(tensors)
+        def call(tensors: Sequence[Any]) -> tuple[list[Any], Outline]:
+            args, kwargs = outline.unflatten(tensors)
             with quiet(hushed):  # for a solve inside `fn`, on the callback's thread
                 result = fn(*args, **kwargs)
             return flatten(result, lambda x: framework.describe(x) is not None)
@@ -68,7 +66,7 @@ class Imported:
             expected, result = _probe(call, framework, arrays)
             source = "an earlier call returned"
         else:
-            expected, result = _declared(self._result_shape, layout.unflatten(arrays))
+            expected, result = _declared(self._result_shape, outline.unflatten(arrays))
             source = "result_shape says"
         out_specs = tuple(_canonical(spec, framework) for spec in expected)
         structure = [leaf is None for leaf in result.static]
@@ -87,23 +85,23 @@ class Imported:
         return Foreign(framework, native, specs, out_specs), result
 
 
-def _show(layout: Layout, specs: Sequence[Any]) -> str:
-    return repr(layout.unflatten(map(str, specs))).replace("'", "")
+def _show(outline: Outline, specs: Sequence[Any]) -> str:
+    return repr(outline.unflatten(map(str, specs))).replace("'", "")
 
 
-def _declared(result_shape: Any, arguments: Any) -> tuple[list[Spec], Layout]:
+def _declared(result_shape: Any, arguments: Any) -> tuple[list[Spec], Outline]:
     if callable(result_shape):
         args, kwargs = arguments
         result_shape = result_shape(*args, **kwargs)
-    structs, layout = flatten(
+    structs, outline = flatten(
         result_shape, lambda x: hasattr(x, "shape") and hasattr(x, "dtype")
     )
-    if not structs or any(leaf is not None for leaf in layout.static):
+    if not structs or any(leaf is not None for leaf in outline.static):
         raise TypeError(
             "result_shape must be a jax.ShapeDtypeStruct or a pytree of them, but is "
             f"{result_shape!r}."
         )
-    return [spec_of(struct) for struct in structs], layout
+    return [spec_of(struct) for struct in structs], outline
 
 
 def _canonical(spec: Spec, framework: Framework) -> Spec:
@@ -128,19 +126,19 @@ def _stand_in(spec: Spec) -> np.ndarray:
 
 
 def _probe(
-    call: Callable[[Sequence[Any]], tuple[list[Any], Layout]],
+    call: Callable[[Sequence[Any]], tuple[list[Any], Outline]],
     framework: Framework,
     arrays: list[Any],
-) -> tuple[list[Any], Layout]:
-    """The specs and layout of a function's result, from one call of it."""
-    found: list[tuple[list[Any], Layout]] = []
+) -> tuple[list[Any], Outline]:
+    """The specs and outline of a function's result, from one call of it."""
+    found: list[tuple[list[Any], Outline]] = []
 
     def record(tensors: Sequence[Any]) -> list[Any]:
-        outputs, layout = call(tensors)
-        found.append(([framework.describe(y) for y in outputs], layout))
+        outputs, outline = call(tensors)
+        found.append(([framework.describe(y) for y in outputs], outline))
         return []
 
-    traced = [isinstance(x, Tracer) for x in arrays]
+    traced = [is_tracer(x) for x in arrays]
     values = [
         _stand_in(spec_of(x)) if flag else np.array(x)
         for x, flag in zip(arrays, traced, strict=True)
@@ -157,15 +155,15 @@ def _probe(
                     "they are outside the function's domain, pass result_shape."
                 )
                 raise
-    specs, layout = found[0]
-    for leaf in layout.static:
+    specs, outline = found[0]
+    for leaf in outline.static:
         # A number would be frozen at whatever the stand-ins gave.
         if is_array(leaf) or type(leaf) in (float, complex):
             raise TypeError(
                 f"The {framework.name} function must return tensors, but returned a "
                 f"{type(leaf).__name__}."
             )
-    return specs, layout
+    return specs, outline
 
 
 def _try_abstract(framework: Framework, fn: Native, specs: list[Spec]) -> bool:

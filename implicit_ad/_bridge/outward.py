@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.context import quiet
+from .._core.trees import is_key, replace
+from .._core.unstable import weak_float
 from .cache import Cache
-from .flatten import Layout, Spec, flatten, is_array, is_key, spec_of
-from .program import Indices, Program, substitute
+from .flatten import Outline, Spec, flatten, is_array, spec_of
+from .program import Indices, Program
 
 
 class Bound(NamedTuple):
@@ -20,13 +22,13 @@ class Bound(NamedTuple):
         program: The function, on the arrays that `Exported.bind` returned.
         specs: Those arrays' specs.
         out_specs: The specs of the program's outputs.
-        layout: `layout.unflatten(outputs)` is the function's result.
+        outline: `outline.unflatten(outputs)` is the function's result.
     """
 
     program: Program
     specs: tuple[Spec, ...]
     out_specs: tuple[Spec, ...]
-    layout: Layout
+    outline: Outline
 
 
 class _Family:
@@ -64,7 +66,7 @@ class Exported:
     ) -> None:
         if not callable(fn):
             raise TypeError(f"Expected a JAX function, but got a {type(fn).__name__}.")
-        self.fn = fn
+        self._fn = fn
         self._describe = describe
         self._constant = constant
         self._families: Cache[_Family] = Cache()
@@ -98,10 +100,10 @@ class Exported:
         def trace(varying: Indices = ()) -> Bound:
             pairs = zip(masked, leaves, strict=True)
             static = tuple(None if mask is None else leaf for mask, leaf in pairs)
-            layout = Layout(treedef, static).frozen()
-            return _trace(self.fn, layout, tuple(specs), dict(keys), varying, x64)
+            outline = Outline(treedef, static).frozen()
+            return _trace(self._fn, outline, tuple(specs), dict(keys), varying, x64)
 
-        key = (Layout(treedef, tuple(masked)).key(), *specs, *keys, x64, quiet.value)
+        key = (Outline(treedef, tuple(masked)).key(), *specs, *keys, x64, quiet.value)
         family = self._families.get(key, lambda: _Family(floats, trace()))
         if not floats:
             return family.bound, tensors
@@ -121,14 +123,14 @@ def _choose_variant(
         return family.bound, ()
     varying = family.varying = tuple(sorted(changed.union(family.varying)))
 
-    def trace_floats() -> Bound | bool:
+    def trace_floats() -> Bound | None:
         try:
             bound = trace(varying)
         except Exception:  # `fn` needs the number; a true fault recurs in `trace(())`
-            return False
+            return None
         first = family.bound
         same = bound.out_specs == first.out_specs
-        return bound if same and bound.layout.key() == first.layout.key() else False
+        return bound if same and bound.outline.key() == first.outline.key() else None
 
     others = tuple(None if i in varying else x for i, x in enumerate(values))
     if bound := family.variants.get(others, trace_floats):
@@ -138,7 +140,7 @@ def _choose_variant(
 
 def _trace(
     fn: Callable[..., Any],
-    layout: Layout,
+    outline: Outline,
     specs: tuple[Spec, ...],
     keys: dict[int, Any],
     varying: Indices,
@@ -149,29 +151,28 @@ def _trace(
     # Integer labels turn x64 on, but must not make a float32 model's results float64.
     inexact = [spec for spec in specs if spec.inexact]
     narrow = wide and not x64 and inexact and not any(spec.wide for spec in inexact)
-    floats = [i for i, leaf in enumerate(layout.static) if type(leaf) is float]
+    floats = [i for i, leaf in enumerate(outline.static) if type(leaf) is float]
     slots = tuple(floats[i] for i in varying)
     n = len(specs)
-    layouts: dict[str, Layout] = {}
+    outlines: dict[str, Outline] = {}
     hushed = quiet.value  # derivatives are traced later, outside of the caller's context
 
     def flat(*arrays: Any) -> list[Any]:
         inputs = list(arrays[:n])
         for i, impl in keys.items():
             inputs[i] = jax.random.wrap_key_data(inputs[i], impl=impl)
-        # This restores the weak type that the Python number had.
-        scalars = [jax.lax.full_like(0.0, x) for x in arrays[n:]]
-        static = tuple(substitute(layout.static, slots, scalars))
-        args, kwargs = Layout(layout.treedef, static).unflatten(inputs)
+        scalars = [weak_float(x) for x in arrays[n:]]
+        static = tuple(replace(outline.static, slots, scalars))
+        args, kwargs = Outline(outline.treedef, static).unflatten(inputs)
         with quiet(hushed or quiet.value):
-            outputs, layouts["result"] = flatten(fn(*args, **kwargs))
+            outputs, outlines["result"] = flatten(fn(*args, **kwargs))
         outputs = [jax.random.key_data(y) if is_key(y) else y for y in outputs]
         return [_narrow(y) if narrow else jnp.asarray(y) for y in outputs]
 
     program = Program(flat, wide)
     specs += (Spec((), np.dtype(np.float64 if wide else np.float32)),) * len(varying)
     out_specs = program.out_specs(specs)
-    return Bound(program, specs, out_specs, layouts["result"])
+    return Bound(program, specs, out_specs, outlines["result"])
 
 
 def _narrow(array: Any) -> jax.Array:

@@ -12,17 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._core.callback import direct_callback
 from .._core.errors import hold
+from .._core.trees import replace
 from .._core.unstable import Primitive, ShapedArray, ad, batching, eval_context, mlir
-from .flatten import Spec, spec_of
 from .foreign import Foreign
 from .nesting import running
-from .program import conjugate, substitute
+from .program import conjugate
 
 foreign_p = Primitive("foreign")
 foreign_p.multiple_results = True
-_callback_p = Primitive("foreign_callback")
-_callback_p.multiple_results = True
 
 
 def _evaluate(*arrays: Any, function: Foreign, depth: int) -> list[jax.Array]:
@@ -52,7 +51,7 @@ def _jvp(
     pushed = foreign_p.bind(
         *primals, *[tangents[i] for i in wrt], function=jvp, depth=depth
     )
-    return outputs, substitute(zeros, used, pushed)
+    return outputs, replace(zeros, used, pushed)
 
 
 def _transpose(
@@ -100,61 +99,20 @@ def _batch(
     return outputs, [0] * len(outputs)
 
 
-# JAX checks a callback's results under the x64 setting of whichever thread runs it, so
-# 64-bit results travel as pairs of 32-bit words.
-
-
-def _words(aval: Any) -> ShapedArray:
-    if not spec_of(aval).wide:
-        return aval
-    tail = (2, 2) if aval.dtype.kind == "c" else (2,)
-    return ShapedArray(aval.shape + tail, np.dtype(np.uint32))
-
-
-def _from_words(words: jax.Array, spec: Spec) -> jax.Array:
-    if not spec.wide:
-        return words
-    if spec.dtype.kind != "c":
-        return jax.lax.bitcast_convert_type(words, spec.dtype)
-    parts = jax.lax.bitcast_convert_type(words, np.float64)
-    return jax.lax.complex(parts[..., 0], parts[..., 1])
-
-
-def _staged(*operands: Any, function: Foreign, depth: int) -> list[jax.Array]:
-    words = _callback_p.bind(*operands, function=function, depth=depth)
-    return list(map(_from_words, words, function.out_specs))
-
-
-def _lower_callback(ctx: Any, *operands: Any, function: Foreign, depth: int) -> Any:
-    avals = list(ctx.avals_out)
+def _lower(ctx: Any, *operands: Any, function: Foreign, depth: int) -> Any:
     client = ctx.module_context.get_backend()
 
-    def callback(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+    def callback(*arrays: np.ndarray) -> list[np.ndarray]:
         outer, running.client = running.client, client
         try:
-            outputs = function(arrays, depth)
+            return function(arrays, depth)
         except BaseException as error:
             raise hold(error) from None
         finally:
             running.client = outer
-        return tuple(
-            np.ascontiguousarray(y).reshape(-1).view(aval.dtype).reshape(aval.shape)
-            for y, aval in zip(outputs, avals, strict=True)
-        )
 
-    # `jax.pure_callback` would first make JAX arrays of the operands, which is slow and
-    # waits on the threads that are running this very program.
-    results, _, _ = mlir.emit_python_callback(
-        ctx,
-        callback,
-        None,
-        list(operands),
-        ctx.avals_in,
-        avals,
-        has_side_effect=False,
-        returns_token=False,
-    )
-    return results
+    staged = lambda *arrays: direct_callback(callback, ctx.avals_out, *arrays)
+    return mlir.lower_fun(staged, multiple_results=True)(ctx, *operands)
 
 
 foreign_p.def_impl(_evaluate)
@@ -162,11 +120,5 @@ foreign_p.def_abstract_eval(_abstract)
 ad.primitive_jvps[foreign_p] = _jvp
 ad.primitive_transposes[foreign_p] = _transpose
 batching.primitive_batchers[foreign_p] = _batch
-_callback_p.def_abstract_eval(
-    lambda *avals, **params: [_words(aval) for aval in _abstract(*avals, **params)]
-)
 # On TPU each callback needs a channel of its own, which a cached lowering would share.
-mlir.register_lowering(_callback_p, _lower_callback, cacheable=False)
-mlir.register_lowering(
-    foreign_p, mlir.lower_fun(_staged, multiple_results=True), cacheable=False
-)
+mlir.register_lowering(foreign_p, _lower, cacheable=False)

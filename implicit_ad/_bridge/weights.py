@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from .flatten import flatten, is_array, is_key, spec_of
+from .._core.trees import is_key
+from .flatten import flatten, is_array, spec_of
 
 _BUFFERS = jax.tree_util.GetAttrKey("buffers")
 
@@ -44,11 +45,15 @@ class Weights:
 
     def combine(self, arrays: Sequence[Any]) -> Any:
         """The module, holding `arrays` (JAX arrays or tracers) in place of its own."""
-        _, layout = flatten(self._skeleton, lambda leaf: isinstance(leaf, _Slot))
-        return layout.unflatten(
+        _, outline = flatten(self._skeleton, lambda leaf: isinstance(leaf, _Slot))
+        return outline.unflatten(
             jax.random.wrap_key_data(x, impl=impl) if impl else x
             for x, impl in zip(arrays, self._impls, strict=True)
         )
+
+    def call(self, name: str, arrays: Sequence[Any], args: Any, kwargs: Any) -> Any:
+        """Call the method `name` of the module that holds `arrays`."""
+        return getattr(self.combine(arrays), name)(*args, **kwargs)
 
 
 class _Slot:

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from implicit_ad._bridge import Cache, Exported, Program, Weights, spec_of
+from implicit_ad._bridge import Cache, Exported, Program, Weights, linearize, spec_of
 
 
 def call(exported, *args, **kwargs):
     bound, arrays = exported.bind(args, kwargs)
-    return bound.layout.unflatten(bound.program(*arrays))
+    return bound.outline.unflatten(bound.program(*arrays))
 
 
 def export(fn):
@@ -51,7 +51,7 @@ def test_two_passes_skip_unused_outputs_and_keep_random_keys():
         return [noisy(x + 1), jnp.sqrt(x)]
 
     inputs = np.array(0.0), np.array([0, 7], np.uint32)
-    passes = Program(fn, True).linearize(tuple(map(spec_of, inputs)), (0,))
+    passes = linearize(Program(fn, True), tuple(map(spec_of, inputs)), (0,))
     results = passes.forward(*inputs)
     saved = [inputs[i] for i in passes.kept] + results[passes.n_outputs :]
     (gradient,) = passes.backward((0,))(*map(np.asarray, saved), np.array(1.0))

@@ -10,7 +10,7 @@ import numpy as np
 from pyadjoint import annotate_tape
 
 from ..._bridge import spec_of
-from ..._core.unstable import Tracer
+from ..._core.trees import is_tracer
 from ._block import record
 from ._operation import Operations
 from ._overloaded import OverloadedArray, is_overloaded, plain, scalar
@@ -70,7 +70,7 @@ class array(OverloadedArray):
         self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any
     ) -> Any:
         inputs = original_operands(inputs)
-        if any(isinstance(x, Tracer) for x in inputs):
+        if any(map(is_tracer, inputs)):
             return getattr(jnp, ufunc.__name__)(*_plain(inputs), **kwargs)
         if method == "at":
             return _write_untaped(ufunc.at, f"{ufunc.__name__}.at", *inputs)

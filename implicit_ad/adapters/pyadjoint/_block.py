@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from pyadjoint import Block, annotate_tape, get_working_tape
 
-from ..._bridge import spec_of
-from ..._bridge.program import Indices, substitute
+from ..._bridge import Indices, spec_of
+from ..._core.trees import replace
 from ._operation import Backward, Operation, snapshot
 from ._overloaded import OverloadedArray, is_overloaded, scalar
 
@@ -66,8 +66,8 @@ def _export(derivative: Any, variable: Any) -> Any:
     """A derivative as the tape holds it: pyadjoint adds to it in place."""
     if derivative is None:
         return None
-    scalar = isinstance(variable.output, float)
-    return float(derivative) if scalar else np.array(derivative)
+    is_scalar = isinstance(variable.output, float)
+    return float(derivative) if is_scalar else np.array(derivative)
 
 
 class JaxBlock(Block):
@@ -100,7 +100,7 @@ class JaxBlock(Block):
         self._wrt = tuple(
             i for i in self._slots if self._specs[i].inexact and i not in frozen
         )
-        self._constants = substitute(arrays, self._slots, [None] * len(self._slots))
+        self._constants = replace(arrays, self._slots, [None] * len(self._slots))
         self._linearized: tuple[list[Any], Backward] | None = None
 
     def __str__(self) -> str:
@@ -132,7 +132,7 @@ class JaxBlock(Block):
                     f"{shape}, but is replayed with one of shape {np.shape(value)}."
                 )
             values.append(np.array(value, dtype))
-        return substitute(self._constants, self._slots, values)
+        return replace(self._constants, self._slots, values)
 
     def _tangents(self, values: Sequence[Any]) -> Sparse:
         pairs = zip(self._slots, values, strict=True)

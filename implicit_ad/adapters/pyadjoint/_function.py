@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from pyadjoint import stop_annotating
 
-from ..._bridge import flatten
-from ..._bridge.program import Indices, substitute
-from ..._core.unstable import Tracer
+from ..._bridge import Indices, flatten
+from ..._core.tracing import is_staging
+from ..._core.trees import is_tracer, replace
 from ._array import array
 from ._block import record
 from ._jacobian import jacobian
@@ -98,12 +98,12 @@ class _Static:
                 "An argument in static_argnums is on the tape, and a replay would not "
                 "update it. Pass a plain value, or leave it out of argnums instead."
             )
-        self._layout = flatten(value, lambda leaf: False)[1].frozen()
-        self._key = self._layout.key()
+        self._outline = flatten(value, lambda leaf: False)[1].frozen()
+        self._key = self._outline.key()
 
     @property
     def value(self) -> Any:
-        return self._layout.unflatten(())
+        return self._outline.unflatten(())
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -129,9 +129,7 @@ def _positions(numbers: int | Sequence[int], count: int, keyword: str) -> Indice
 
 def _under_jax(tree: Any) -> bool:
     """Whether a JAX transformation is tracing this call."""
-    # Inside `jit` even a constant is traced, whatever the arguments are.
-    leaves = [*jax.tree.leaves(tree), jax.device_put(False)]
-    return any(isinstance(leaf, Tracer) for leaf in leaves)
+    return is_staging() or any(map(is_tracer, jax.tree.leaves(tree)))
 
 
 class TapedFunction:
@@ -209,9 +207,8 @@ class TapedFunction:
         if _under_jax((args, kwargs)):
             args, kwargs = jax.tree.map(plain, (args, kwargs))
             return self._blocks(*self._mark(args)[0], **kwargs)[0]
-        operation, leaves = self._operations.find(
-            self._blocks, self._mark(args)[0], kwargs
-        )
+        args, _ = self._mark(args)
+        operation, leaves = self._operations.find(self._blocks, args, kwargs)
         outputs = operation.program(*map(snapshot, leaves))
         blocks, coupled = operation.result.unflatten(map(np.array, outputs))
         if coupled:
@@ -224,7 +221,7 @@ class TapedFunction:
     def _mark(self, args: Sequence[Any]) -> tuple[tuple[Any, ...], Indices]:
         """`args` with the static ones hidden, and the positions that get derivatives."""
         static = _positions(self._static_argnums, len(args), "static_argnums")
-        hidden = substitute(args, static, [_Static(args[i]) for i in static])
+        hidden = replace(args, static, [_Static(args[i]) for i in static])
         return tuple(hidden), self._varied(len(args))
 
     def _varied(self, count: int) -> Indices:
@@ -254,7 +251,7 @@ class TapedFunction:
     def _blocks(self, /, *args: Any, **kwargs: Any) -> Any:
         flags = self._input_flags(args)
         args, n = broadcast_points(args, flags)
-        leaves, layout = flatten(args, is_numeric)
+        leaves, outline = flatten(args, is_numeric)
         owners = [k for k, arg in enumerate(args) for _ in numeric_leaves(arg)]
         columns = [
             i
@@ -266,7 +263,7 @@ class TapedFunction:
         real: list[bool] = []
 
         def outputs(*varied: Any) -> tuple[list[Any], list[bool]]:
-            inputs = layout.unflatten(substitute(leaves, wrt, varied))
+            inputs = outline.unflatten(replace(leaves, wrt, varied))
             result = self._fn(*map(_reveal, inputs), **kwargs)
             out_flags = output_flags(result, self._out_pointwise, n)
             values = numeric_leaves(result)

@@ -9,9 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from pyadjoint import stop_annotating
 
-from ..._bridge import Cache, Layout, Program, Spec, flatten, guarded, run_and_save
-from ..._bridge.flatten import is_array, is_key
-from ..._bridge.program import Indices, substitute
+from ..._bridge import (
+    Cache,
+    Indices,
+    Outline,
+    Program,
+    Spec,
+    flatten,
+    guarded,
+    is_array,
+    run_and_save,
+)
+from ..._core.trees import is_key, replace
 from ._overloaded import is_overloaded, plain
 
 # `(used outputs, their cotangents) -> gradients by position`.
@@ -51,17 +60,17 @@ class Operation:
         result: `result.unflatten(outputs)` is what the function last returned.
     """
 
-    result: Layout
+    result: Outline
 
     def __init__(
-        self, fn: Callable[..., Any], layout: Layout, leaves: list[Any], jit: bool
+        self, fn: Callable[..., Any], outline: Outline, leaves: list[Any], jit: bool
     ) -> None:
         # As in JAX, a Python number does not widen the arrays that it meets.
         weak = [not hasattr(leaf, "dtype") for leaf in leaves]
         arrays = [snapshot(leaf) for leaf in leaves]
 
         def flat(*inputs: Any) -> list[Any]:
-            args, kwargs = layout.unflatten(
+            args, kwargs = outline.unflatten(
                 jax.lax.full_like(0.0 if x.dtype.kind == "f" else 0, x) if flag else x
                 for x, flag in zip(inputs, weak, strict=True)
             )
@@ -77,11 +86,8 @@ class Operation:
             return outputs
 
         narrow = [x for x in arrays if not is_key(x) and not _spec(x).wide]
-        x64 = (
-            bool(jax.enable_x64.value)
-            or not any(_spec(x).inexact for x in narrow)
-            or any(_is_wide(leaf) for leaf in leaves)
-        )
+        single = any(_spec(x).inexact for x in narrow)
+        x64 = bool(jax.enable_x64.value) or not single or any(map(_is_wide, leaves))
         self.program = (Program if jit else _Uncompiled)(flat, x64)
         if jit:
             self.program.out_specs(tuple(map(_spec, arrays)))
@@ -95,7 +101,7 @@ class Operation:
             outputs, saved = run_and_save(self.program, arrays, wrt)
             return outputs, None if saved is None else partial(saved.backward, arrays)
         program, primals = self.program, [arrays[i] for i in wrt]
-        varied = lambda *xs: program.fn(*substitute(arrays, wrt, xs))
+        varied = lambda *xs: program.fn(*replace(arrays, wrt, xs))
         try:
             with jax.enable_x64(program.x64):
                 outputs, linear = guarded(jax.linearize, varied, *primals)
@@ -152,16 +158,16 @@ class Operations:
     def _find(
         self, fn: Callable[..., Any], tree: Any, crosses: Callable, lenient: bool
     ) -> tuple[Any, list[Any]]:
-        leaves, layout = flatten(tree, crosses)
+        leaves, outline = flatten(tree, crosses)
 
-        def build() -> Operation | bool:
+        def build() -> Operation | None:
             try:
-                return Operation(fn, layout.frozen(), leaves, self._jit)
+                return Operation(fn, outline.frozen(), leaves, self._jit)
             except Exception:
                 if lenient and any(type(leaf) in (int, float) for leaf in leaves):
-                    return False
+                    return None
                 raise
 
         kinds: list[Any] = [_spec(x) if hasattr(x, "dtype") else type(x) for x in leaves]
-        key = (fn, layout.key(), *kinds, bool(jax.enable_x64.value))
+        key = (fn, outline.key(), *kinds, bool(jax.enable_x64.value))
         return self._cache.get(key, build), leaves

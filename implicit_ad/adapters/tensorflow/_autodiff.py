@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ..._bridge import run_and_save
-from ..._bridge.program import Indices, substitute
+from ..._bridge import Indices, run_and_save
+from ..._core.trees import replace
 from . import _host, _portable
 from ._call import Call
 from ._tensors import is_zero
@@ -109,8 +109,8 @@ def _run_portable(call: Call, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         def batch(operands: list[tf.Tensor], flags: list[bool]) -> list[tf.Tensor]:
             # An input that the module does not read may hold anything.
             blank = [_blank(spec) for spec in call.specs]
-            stacked = substitute([False] * len(blank), tuple(kept), flags)
-            return _batch(call, substitute(blank, tuple(kept), operands), stacked)
+            stacked = replace([False] * len(blank), kept, flags)
+            return _batch(call, replace(blank, kept, operands), stacked)
 
         set_batching_rule(outputs[0].op, batch)
         backward = lambda inputs, cotangents: _backward(call, inputs, None, cotangents)
@@ -147,7 +147,7 @@ def _backward(
     used = tuple(given)
     body, extra = shortcut(wrt, used) if shortcut else (None, [])
     gradients = apply(call.vjp(wrt, used), [*inputs, *given.values()], body, extra)
-    return substitute(nothing, wrt, gradients)
+    return replace(nothing, wrt, gradients)
 
 
 def _forward(

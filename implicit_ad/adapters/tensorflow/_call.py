@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import tensorflow as tf
 
-from ..._bridge import Bound, Exported, Layout, Program, Spec
-from ..._bridge.program import Indices
+from ..._bridge import Bound, Exported, Indices, Outline, Program, Spec
 from ..._core import context
 from ._tensors import constant, densify, describe
 
@@ -92,8 +91,8 @@ class Binder:
 
     def bind(
         self, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Call, list[tf.Tensor], Layout]:
-        """The call, its input tensors, and the layout of its result."""
+    ) -> tuple[Call, list[tf.Tensor], Outline]:
+        """The call, its input tensors, and the outline of its result."""
         tree = densify((args, kwargs))
         with portable_solves() if self._portable else contextlib.nullcontext():
             if tf.executing_eagerly() or not any(map(_is_vague, jax.tree.leaves(tree))):
@@ -101,7 +100,7 @@ class Binder:
             else:
                 bound, tensors = self._bind_unknown(tree)
         call = Call(bound.program, bound.specs, bound.out_specs, self._portable)
-        return call, tensors, bound.layout
+        return call, tensors, bound.outline
 
     def _bind_sized(
         self, tree: Any, size: Callable[[int], Any]
@@ -136,13 +135,12 @@ class Binder:
                 f"input_signature. Tracing said: {str(failure).splitlines()[0]}"
             ) from failure
         (bound, tensors), (other, _) = found[0], found[-1]
-        agreed = lambda a, b: Spec(
-            tuple(
-                m if m == n and len(found) > 1 else None  # type: ignore[misc]
-                for m, n in zip(a.shape, b.shape, strict=True)
-            ),
-            a.dtype,
-        )
+
+        def agreed(a: Spec, b: Spec) -> Spec:
+            pairs = zip(a.shape, b.shape, strict=True)
+            shape: Any = [m if m == n and len(found) > 1 else None for m, n in pairs]
+            return Spec(tuple(shape), a.dtype)
+
         specs = tuple(spec for x in tensors if (spec := describe(x)))
         out_specs = tuple(map(agreed, bound.out_specs, other.out_specs))
         return bound._replace(specs=specs, out_specs=out_specs), tensors

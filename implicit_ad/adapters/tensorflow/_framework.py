@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import tensorflow as tf
 
-from ..._bridge import Framework, Native, Spec
-from ..._bridge.program import Indices, substitute
+from ..._bridge import Framework, Indices, Native, Spec
+from ..._core.trees import replace
 from ._audit import NoGradient
-from ._tensors import describe
+from ._tensors import describe, probe
 from ._unstable import eager_recording
 
 
@@ -49,7 +49,7 @@ class TensorFlow(Framework):
             _require_first_order(again)
             return lambda cotangents: _record(fn, inputs, wrt, used)[1](cotangents)
         if again and not self.transparent:
-            self._transpose(pull, outputs)([_probe(inputs[i]) for i in wrt])
+            self._transpose(pull, outputs)([probe(inputs[i]) for i in wrt])
         return pull
 
     def pushforward(
@@ -65,7 +65,7 @@ class TensorFlow(Framework):
 
     def _transpose(self, pull: Native, outputs: Sequence[Any]) -> Native:
         """The transpose of the linear map `pull`, which is its pullback anywhere."""
-        probes = list(map(_probe, outputs))
+        probes = list(map(probe, outputs))
         pulled, push = _record(pull, probes, tuple(range(len(probes))), None)
         if self.transparent:
             return push
@@ -81,7 +81,7 @@ class TensorFlow(Framework):
         def loop(inputs: Sequence[Any]) -> list[Any]:
             where = tuple(i for i, flag in enumerate(mapped) if flag)
             members = zip(*[tf.unstack(inputs[i]) for i in where], strict=True)
-            results = [fn(substitute(inputs, where, member)) for member in members]
+            results = [fn(replace(inputs, where, member)) for member in members]
             return [tf.stack(ys) for ys in zip(*results, strict=True)]
 
         return loop
@@ -95,7 +95,7 @@ def _record(
     sources = [tf.identity(inputs[i]) for i in wrt]
     with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(sources)
-        outputs = fn(substitute(inputs, wrt, sources))
+        outputs = fn(replace(inputs, wrt, sources))
     if used is not None:
         outputs = [outputs[i] for i in used]
 
@@ -118,14 +118,6 @@ def _require_first_order(again: bool) -> None:
             "tf.py_function has only a first derivative. Call its body directly: from_tf "
             "already runs the function eagerly."
         )
-
-
-def _probe(like: tf.Tensor) -> tf.Tensor:
-    """Values with no pattern that a derivative could cancel."""
-    values = 1 + np.sin(np.arange(1, 1 + like.shape.num_elements())) / 2
-    return tf.convert_to_tensor(
-        values.reshape(like.shape).astype(like.dtype.as_numpy_dtype)
-    )
 
 
 def _require_adjoint(

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ..._bridge import Program, Saved, run_and_save
-from ..._bridge.program import Indices
+from ..._bridge import Indices, Program, Saved, run_and_save
 from ._call import Call, static_shape
 from ._unstable import BriefOrigin, compiling
 

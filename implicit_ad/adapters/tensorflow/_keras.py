@@ -1,6 +1,5 @@
 """An Equinox module as a Keras layer."""
 
-import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,28 +7,22 @@ from typing import Any
 import keras
 import numpy as np
 
-from ..._bridge import Layout, Weights, flatten
+from ..._bridge import Outline, Weights, flatten
 from ._call import Binder
 from ._outward import invoke
 
-_LAYOUT = "_implicit_ad_layout"
+_OUTLINE = "_implicit_ad_outline"
 
 
 class _Hidden:
-    """A layout that Keras does not look into."""
+    """An outline that Keras does not look into."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, outline: Outline) -> None:
+        self.outline = outline
 
 
 def _is_tensor(leaf: Any) -> bool:
     return keras.ops.is_tensor(leaf) or isinstance(leaf, keras.KerasTensor | np.ndarray)
-
-
-def _call_method(
-    weights: Weights, name: str, arrays: Sequence[Any], args: Any, kwargs: Any
-) -> Any:
-    return getattr(weights.combine(arrays), name)(*args, **kwargs)
 
 
 class KerasLayer(keras.layers.Layer):
@@ -68,13 +61,10 @@ class KerasLayer(keras.layers.Layer):
         super().__init__(**{"autocast": False, **options})
         self.supports_jit = portable
         weights, arrays = Weights.split(module)
-        self._binder = Binder(functools.partial(_call_method, weights), portable)
-        self._arrays = [
-            self._add_array(path, np.array(array), trainable)
-            for path, array, trainable in zip(
-                weights.paths, arrays, weights.trainable, strict=True
-            )
-        ]
+        self._binder = Binder(weights.call, portable)
+        copies = map(np.array, arrays)
+        entries = zip(weights.paths, copies, weights.trainable, strict=True)
+        self._arrays = [self._add_array(*entry) for entry in entries]
         self.built = True
 
     def _add_array(self, path: Sequence[str], array: np.ndarray, trainable: bool) -> Any:
@@ -89,16 +79,16 @@ class KerasLayer(keras.layers.Layer):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Keras refuses arguments that mix tensors with other values, so hide those.
-        own = {k: kwargs.pop(k) for k in ("training", "mask", _LAYOUT) if k in kwargs}
-        tensors, layout = flatten((args, kwargs), _is_tensor)
-        if all(leaf is None for leaf in layout.static):
+        own = {k: kwargs.pop(k) for k in ("training", "mask", _OUTLINE) if k in kwargs}
+        tensors, outline = flatten((args, kwargs), _is_tensor)
+        if all(leaf is None for leaf in outline.static):
             return super().__call__(*args, **kwargs, **own)
-        return super().__call__(*tensors, **own, **{_LAYOUT: _Hidden(layout)})
+        return super().__call__(*tensors, **own, **{_OUTLINE: _Hidden(outline)})
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """Call the Equinox module, as `to_tf` would, with the current weights."""
-        if hidden := kwargs.pop(_LAYOUT, None):
-            args, named = hidden.layout.unflatten(args)
+        if hidden := kwargs.pop(_OUTLINE, None):
+            args, named = hidden.outline.unflatten(args)
             kwargs |= named
         return invoke(self._binder, ("__call__", self._arrays, args, kwargs), {})
 

@@ -14,8 +14,8 @@ from ._tensors import register_containers
 @tf.autograph.experimental.do_not_convert
 def invoke(binder: Binder, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call a JAX function on pytrees of tensors, as one operation of TensorFlow's."""
-    call, tensors, layout = binder.bind(args, kwargs)
-    result = layout.unflatten(apply(call, tensors))
+    call, tensors, outline = binder.bind(args, kwargs)
+    result = outline.unflatten(apply(call, tensors))
     if not tf.executing_eagerly():
         register_containers(result)
     return result
@@ -38,12 +38,13 @@ def to_tf(fn: Callable[..., Any] | None = None, *, portable: bool = False) -> An
             Such a graph cannot raise: a failed solve gives NaN.
 
     Example:
-        >>> cube = to_tf(lambda x: x**3)
-        >>> x = tf.Variable(2.0)
-        >>> with tf.GradientTape() as tape:
-        ...     y = cube(x)
-        >>> float(tape.gradient(y, x))
-        12.0
+        ```python
+        cube = to_tf(lambda x: x**3)
+        x = tf.Variable(2.0)
+        with tf.GradientTape() as tape:
+            y = cube(x)
+        tape.gradient(y, x)  # 12
+        ```
     """
     if fn is None:
         return functools.partial(to_tf, portable=portable)

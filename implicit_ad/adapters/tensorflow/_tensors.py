@@ -1,22 +1,22 @@
 """Tensors and their containers, as JAX sees them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import tensorflow as tf
 
 from ..._bridge import Spec
 from ..._core.solution import Solution
 
-_NAMES = "bool bfloat16 complex64 complex128 float16 float32 float64"
-_DTYPES = {
-    tf.as_dtype(name): np.dtype(tf.as_dtype(name).as_numpy_dtype)
-    for name in _NAMES.split()
-    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-}
+_NAMES = (
+    "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
+    "bfloat16 float16 float32 float64 complex64 complex128"
+)
+_DTYPES = {tf.as_dtype(name): jnp.dtype(name) for name in _NAMES.split()}
 
 
 def densify(tree: Any) -> Any:
@@ -28,11 +28,10 @@ def _densify(leaf: Any) -> Any:
     if isinstance(leaf, tf.Tensor):
         return leaf
     if isinstance(leaf, tf.RaggedTensor | tf.SparseTensor):
-        kind, remedy = (
-            ("ragged", "tensor.to_tensor()")
-            if isinstance(leaf, tf.RaggedTensor)
-            else ("sparse", "tf.sparse.to_dense(tensor)")
-        )
+        if isinstance(leaf, tf.RaggedTensor):
+            kind, remedy = "ragged", "tensor.to_tensor()"
+        else:
+            kind, remedy = "sparse", "tf.sparse.to_dense(tensor)"
         raise TypeError(
             f"JAX cannot take a {kind} tensor ({type(leaf).__name__}). Make it dense "
             f"with {remedy}, or pass its values and indices separately."
@@ -67,6 +66,22 @@ def describe(leaf: Any) -> Spec | None:
 def constant(array: Any) -> tf.Tensor:
     """A tensor of an array that its owner may go on to change."""
     return tf.convert_to_tensor(np.array(array))
+
+
+def inexact(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Those of `tensors` that can carry a derivative."""
+    return [x for x in tensors if x.dtype.is_floating or x.dtype.is_complex]
+
+
+def probe(like: tf.Tensor) -> tf.Tensor:
+    """Values near one, with no pattern that a derivative could cancel."""
+    values = 1 + np.sin(np.arange(1, 1 + like.shape.num_elements())) / 2
+    return constant(values.reshape(like.shape).astype(like.dtype.as_numpy_dtype))
+
+
+def nudged(x: tf.Tensor, steps: int) -> tf.Tensor:
+    """`x` after some steps of about a hundredth, each of which moves every entry."""
+    return x + 0.01 * steps * probe(x) * (1 + tf.cast(tf.abs(x), x.dtype))
 
 
 def is_zero(tensor: tf.Tensor) -> bool:

@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._bridge import Linearized, Program, Spec
+from ..._bridge import Indices, Linearized, Program, Spec, linearize
+from ..._core.trees import replace
 from . import _unstable
 from ._kernel import Hooks, device_of, execute, is_direct, run
 from ._tensors import LARGE, from_jax, is_inexact, specs_of
-
-Indices = tuple[int, ...]
 
 
 @dataclasses.dataclass(slots=True)
@@ -52,7 +51,7 @@ def apply(
     plain = _is_plain(tensors)
     if plain and not wrt:
         return run(program, hooks, tensors)
-    passes = program.try_linearize(specs or specs_of(tensors), wrt) if wrt else None
+    passes = linearize(program, specs or specs_of(tensors), wrt) if wrt else None
     if passes is None:
         return _apply_anywhere(Operation(program, hooks), tensors)
     n = passes.n_outputs
@@ -101,10 +100,7 @@ def _map(
 
 
 def _spread(size: int, where: Sequence[int], values: Sequence[Any]) -> tuple[Any, ...]:
-    result = [None] * size
-    for i, value in zip(where, values, strict=True):
-        result[i] = value
-    return tuple(result)
+    return tuple(replace([None] * size, where, values))
 
 
 def _pull_back(
@@ -200,9 +196,8 @@ class _General(torch.autograd.Function):
         ctx.n_inputs = len(tensors) - operation.n_read
         ctx.inexact = [i for i, y in enumerate(outputs) if is_inexact(y)]
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(
-            *[y for y in outputs if not is_inexact(y)], *residuals
-        )
+        exact = [y for y in outputs if not is_inexact(y)]
+        ctx.mark_non_differentiable(*exact, *residuals)
         # `torch.func` expects the same tensors to be saved for both modes.
         ctx.save_for_backward(*tensors[: ctx.n_inputs], *residuals)
         ctx.save_for_forward(*tensors[: ctx.n_inputs], *residuals)

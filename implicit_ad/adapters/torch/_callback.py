@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from torch import Tensor
 
-from ..._bridge import Exported, Imported, Native, Spec, flatten
+from ..._bridge import Exported, Imported, Indices, Native, Spec, flatten
 from ._closure import Closure, Incomplete
-from ._framework import Indices, Torch
+from ._framework import Torch
 from ._outward import call
 from ._tensors import to_numpy
 
@@ -73,18 +73,18 @@ class Callback(eqx.Module):
 
     @classmethod
     def of(cls, closure: Closure) -> "Callback":
-        result = closure.result.unflatten(spec.struct() for spec in closure.out_specs)
+        result = closure.result_shape()
         captured, pinned = list(closure.captured), bool(closure.pinned)
         return cls(closure.handle(), captured, result, closure.in_specs, pinned)
 
     def __call__(self, *inputs: Any) -> Any:
         pairs = zip(jax.tree.leaves(inputs), self.in_specs, strict=True)
         arrays = [jnp.asarray(x).astype(spec.dtype) for x, spec in pairs]
-        structs, layout = flatten(
+        structs, outline = flatten(
             self.result, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct)
         )
         imported = Imported(_dispatch, _Pinned() if self.pinned else _Reusing(), structs)
-        return layout.unflatten(imported(self.handle, self.captured, arrays))
+        return outline.unflatten(imported(self.handle, self.captured, arrays))
 
 
 def solve(
@@ -94,10 +94,9 @@ def solve(
     hooks = tuple(closure.refresh for closure in closures)
     while True:
         before = [len(c.captured) + len(c.pinned) for c in closures]
+        callbacks = [Callback.of(closure) for closure in closures]
         try:
-            result = call(
-                exported, (list(map(Callback.of, closures)), *args), kwargs, hooks
-            )
+            result = call(exported, (callbacks, *args), kwargs, hooks)
         except Incomplete:
             if before == [len(c.captured) + len(c.pinned) for c in closures]:
                 raise

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._bridge import Layout
+from ..._bridge import Outline
 from ..._core.context import quiet
 from . import _unstable
 from ._framework import nodes
@@ -53,8 +53,7 @@ class Closure:
         pinned: The ids of those that reach the result by a way that `Swap` cannot see,
             such as an `autograd.Function` or TorchScript. Autograd must then follow the
             tensor itself, and not a copy.
-        result: The layout of the function's result.
-        out_specs: The specs of the tensors in it.
+        in_specs: The specs of the tensors among its inputs.
         settled: Whether the solve has run, so that `captured` can no longer grow.
         last_linearisation: A derivative's key, point and graph, kept for reuse.
     """
@@ -76,12 +75,16 @@ class Closure:
         self._known: dict[int, tuple[Tensor, Tensor]] = {}
         # By id: tensors that the function now reads, each with the one it read then.
         self._renamed: dict[int, tuple[Tensor, Tensor]] = {}
-        tensors, self._layout = split(inputs)
+        tensors, self._outline = split(inputs)
         self.in_specs = specs_of([widen(t) if self._autocast else t for t in tensors])
         self._device = common_device(tensors)
         _unstable.in_default_modes(self._survey, tensors)
         self._number = next(_numbers) % 2**31
         _closures[self._number] = self
+
+    def result_shape(self) -> Any:
+        """The function's result, with a `jax.ShapeDtypeStruct` for each tensor."""
+        return self._result.unflatten(spec.struct() for spec in self._out_specs)
 
     def handle(self) -> Tensor:
         """A tensor by which a compiled solve finds this closure, without holding it."""
@@ -116,10 +119,10 @@ class Closure:
             return self._plain(tensor)
 
         outputs, _, mode = self._run(inputs, replace)
-        if specs_of(outputs) != self.out_specs:
+        if specs_of(outputs) != self._out_specs:
             raise ValueError(
                 f"The function returned {_show(specs_of(outputs))}, but at the start of "
-                f"the solve it returned {_show(self.out_specs)}."
+                f"the solve it returned {_show(self._out_specs)}."
             )
         if value_only and (leaves := self._unseen(outputs, mode, inputs, replace)):
             self._restart_with([], leaves)
@@ -132,16 +135,16 @@ class Closure:
 
     def _run(
         self, inputs: Sequence[Tensor], replace: Callable[[Tensor], Tensor]
-    ) -> tuple[list[Tensor], Layout, Swap]:
+    ) -> tuple[list[Tensor], Outline, Swap]:
         # Copies, since the function may change its input in place.
         inputs = [t.to(self._device, copy=True) for t in inputs]
         mode = Swap(replace, inputs)
-        arguments = self._layout.unflatten(inputs)
+        arguments = self._outline.unflatten(inputs)
         draw = self._draw.repeated() if self._draw else _NO_CONTEXT
         with draw, self._default_device or _NO_CONTEXT, mode:
             result = self._fn(*arguments)
-        outputs, layout = split(plain_containers(result))
-        result = self._finish(layout.unflatten(mode.swap(outputs)), *arguments)
+        outputs, outline = split(plain_containers(result))
+        result = self._finish(outline.unflatten(mode.swap(outputs)), *arguments)
         return *split(result), mode
 
     def _plain(self, tensor: Tensor) -> Tensor:
@@ -179,14 +182,14 @@ class Closure:
             earlier.update((id(t), t) for t in mode.met)
             versions = {id(t): _unstable.version(t) for t in mode.met}
             draw = Draw([*default_generators(self._device), *mode.generators])
-            outputs, self.result, mode = self._run(point, replace)
+            outputs, self._result, mode = self._run(point, replace)
             if draw.was_used(lambda: self._run(point, replace)):
                 self._draw = draw
             if any(id(t) not in earlier for t in mode.met):
                 earlier.update((id(t), t) for t in mode.met)
-                outputs, self.result, mode = self._run(point, replace)
+                outputs, self._result, mode = self._run(point, replace)
             self._pin(self._unseen(outputs, mode, point, replace))
-        self.out_specs = specs_of(outputs)
+        self._out_specs = specs_of(outputs)
         self._reads = [t if id(t) in self._known else None for t in mode.met]
         self._constants = repr(mode.numbers)
         # The function may change its own buffers, as batch normalisation does.

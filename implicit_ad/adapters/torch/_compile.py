@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._bridge import Exported
 from ._outward import call
-from ._trees import Recipe, from_recipe, to_recipe
+from ._recipes import Recipe, from_recipe, to_recipe
 from ._unstable import nonstrict_trace
 
 # A graph holds only tensors and numbers, so it refers to any other object by its place

@@ -40,7 +40,7 @@ def on_grid(
         grid = _uniform_grid(t, options["step_size"])
     elif "grid_constructor" in options:
         grid = options["grid_constructor"](func, y0, t)
-    parts, layout = split(y0)
+    parts, outline = split(y0)
 
     def ravel(y: Any) -> Tensor:
         if isinstance(y, Tensor):
@@ -50,13 +50,8 @@ def on_grid(
     def unravel(flat: Tensor) -> Any:
         if isinstance(y0, Tensor):
             return flat.reshape(flat.shape[:-1] + y0.shape)
-        pieces = zip(flat.split([x.numel() for x in parts], -1), parts, strict=True)
-        return layout.unflatten(
-            (p if x.is_complex() else p.real)
-            .reshape(flat.shape[:-1] + x.shape)
-            .to(x.dtype)
-            for p, x in pieces
-        )
+        pieces = flat.split([x.numel() for x in parts], -1)
+        return outline.unflatten(map(_restore, pieces, parts))
 
     def rate(t: Tensor, y: Tensor) -> Tensor:
         state = unravel(y)
@@ -68,9 +63,14 @@ def on_grid(
 
     if recompute and torch.is_grad_enabled():
         step = functools.partial(checkpoint, step, use_reentrant=False)
-    return unravel(
-        _integrate(step, ravel(y0), t, grid, rate if interp == "cubic" else None)
-    )
+    cubic_field = rate if interp == "cubic" else None
+    return unravel(_integrate(step, ravel(y0), t, grid, cubic_field))
+
+
+def _restore(flat: Tensor, like: Tensor) -> Tensor:
+    """`flat` in the dtype of `like`, with its last axis in that shape."""
+    values = flat if like.is_complex() else flat.real
+    return values.reshape(flat.shape[:-1] + like.shape).to(like.dtype)
 
 
 def _uniform_grid(t: Tensor, step_size: Any) -> Tensor:

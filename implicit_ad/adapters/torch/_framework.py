@@ -12,11 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._bridge import Framework, Native, Spec
+from ..._bridge import Framework, Indices, Native, Spec
 from ._tensors import describe, from_numpy, to_numpy, torch_dtype
 from ._unstable import FakeTensorMode, in_default_modes, run_backward
-
-Indices = tuple[int, ...]
 
 # How Torch says that one of its own backward kernels has no derivative.
 _NO_DOUBLE_BACKWARD = re.compile("derivative for .* is not implemented|double backward")

@@ -5,14 +5,13 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import torch
 
 from ..._bridge import Imported
 from ._framework import Torch
 from ._random import Draw, default_generators
 from ._tensors import CPU
-from ._trees import plain_containers
+from ._trees import plain_containers, split
 
 
 def _device_of(fn: Any) -> torch.device:
@@ -39,21 +38,20 @@ def from_torch(fn: Callable[..., Any], *, result_shape: Any = None) -> Callable[
             for each shape of its arguments, on stand-in values if they are traced.
 
     Example:
-        >>> jax.grad(from_torch(torch.sin))(0.0)
-        Array(1., dtype=float32)
+        ```python
+        jax.grad(from_torch(torch.sin))(0.0)  # 1
+        ```
     """
     if not callable(fn):
         raise TypeError(f"Expected a Torch function, but got a {type(fn).__name__}.")
 
     def checked(*args: Any, **kwargs: Any) -> Any:
         device = _device_of(fn)
+        tensors, outline = split((args, kwargs))
 
         def evaluate() -> Any:
             # Copies, since a leaf of the graph cannot be changed in place.
-            moved, named = jax.tree.map(
-                lambda x: x.to(device, copy=True) if isinstance(x, torch.Tensor) else x,
-                (args, kwargs),
-            )
+            moved, named = outline.unflatten(t.to(device, copy=True) for t in tensors)
             return fn(*moved, **named)
 
         draw = Draw(default_generators(device))

@@ -41,9 +41,7 @@ def method_name(method: Any) -> str:
 def given(options: dict[str, Any] | None) -> dict[str, Any]:
     """`options`, without those that are switched off."""
     pairs = (options or {}).items()
-    return {
-        key: value for key, value in pairs if value is not None and value is not False
-    }
+    return {key: x for key, x in pairs if x is not None and x is not False}
 
 
 def refuse_others(options: Collection[str], allowed: Collection[str], user: str) -> None:

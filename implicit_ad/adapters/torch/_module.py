@@ -1,6 +1,6 @@
 """An Equinox module as a Torch module."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,18 +9,6 @@ import torch
 from ..._bridge import Weights
 from ._outward import call, export
 from ._tensors import from_numpy
-
-
-class _Method:
-    """Calls a method of the module, with the given arrays in it. It can be pickled."""
-
-    def __init__(self, weights: Weights) -> None:
-        self.weights = weights
-
-    def __call__(
-        self, name: str, arrays: Sequence[Any], args: Any, kwargs: dict[str, Any]
-    ) -> Any:
-        return getattr(self.weights.combine(arrays), name)(*args, **kwargs)
 
 
 class TorchModule(torch.nn.Module):
@@ -34,9 +22,10 @@ class TorchModule(torch.nn.Module):
         module: A callable Equinox module, such as one of this library's layers.
 
     Example:
-        >>> layer = TorchModule(eqx.nn.Linear(2, 3, key=jax.random.key(0)))
-        >>> list(layer.state_dict())
-        ['weight', 'bias']
+        ```python
+        layer = TorchModule(eqx.nn.Linear(2, 3, key=jax.random.key(0)))
+        list(layer.state_dict())  # weight, bias
+        ```
     """
 
     def __init__(self, module: Callable[..., Any]) -> None:
@@ -46,12 +35,11 @@ class TorchModule(torch.nn.Module):
                 f"Expected an instance of a callable Equinox module, but got {module!r}."
             )
         weights, arrays = Weights.split(module)
-        self._exported = export(_Method(weights))
+        self._exported = export(weights.call)
         self._wrapped_name = type(module).__name__
         self._paths = [_attribute_names(path) for path in weights.paths]
-        for path, array, trainable in zip(
-            self._paths, arrays, weights.trainable, strict=True
-        ):
+        entries = zip(self._paths, arrays, weights.trainable, strict=True)
+        for path, array, trainable in entries:
             owner: Any = self
             for name in path[:-1]:
                 if not hasattr(owner, name):

@@ -52,9 +52,10 @@ def root_find(
         A `Solution` that holds tensors.
 
     Example:
-        >>> p = torch.tensor(10.0, requires_grad=True)
-        >>> root_find(lambda y, p: y**3 + y - p, torch.tensor(1.0), p).value
-        tensor(2., grad_fn=...)
+        ```python
+        p = torch.tensor(10.0, requires_grad=True)
+        root_find(lambda y, p: y**3 + y - p, torch.tensor(1.0), p).value  # 2
+        ```
     """
     return _solve(_ROOT_FIND, fn, y0, args, options)
 
@@ -86,10 +87,10 @@ def _solve(
     if not callable(fn):
         raise TypeError(f"`fn` must be a function, but is a {type(fn).__name__}.")
     has_aux = options.get("has_aux", False)
-    tensors, layout = split(jax.tree.map(_from_array, args))
+    tensors, outline = split(jax.tree.map(_from_array, args))
 
     def bound(y: Any) -> Any:
-        return fn(y, layout.unflatten(swapped(tensors)))
+        return fn(y, outline.unflatten(swapped(tensors)))
 
     def checked(result: Any, y: Any) -> Any:
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
@@ -116,14 +117,14 @@ def _from_array(leaf: Any) -> Any:
 
 
 def _from_number(leaf: Any) -> Any:
-    return (
-        constant(leaf) if isinstance(leaf, int | float | complex) else _from_array(leaf)
-    )
+    if isinstance(leaf, int | float | complex):
+        return constant(leaf)
+    return _from_array(leaf)
 
 
 def _promote(y0: Any, closure: Closure, has_aux: bool) -> Any:
     """`y0`, as wide and as complex as the function's value; `None` if it already is."""
-    result = closure.result.unflatten(spec.struct() for spec in closure.out_specs)
+    result = closure.result_shape()
     outputs = jax.tree.leaves(result[0] if has_aux else result)
     leaves, treedef = jax.tree.flatten(y0)
     dtypes = [torch_dtype(y.dtype) for y in outputs]

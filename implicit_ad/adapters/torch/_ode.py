@@ -70,8 +70,10 @@ def odeint(
         The states, like `y0` with a leading axis over `t`.
 
     Example:
-        >>> odeint(lambda t, y: -y, torch.tensor(1.0), torch.tensor([0.0, 1.0]))
-        tensor([1.0000, 0.3679])
+        ```python
+        t = torch.tensor([0.0, 1.0])
+        odeint(lambda t, y: -y, torch.tensor(1.0), t)  # 1, 0.3679
+        ```
     """
     name, options = method_name(method), given(options)
     y0, t = _prepare(func, y0, t)
@@ -226,11 +228,11 @@ def _in_jax(
         raise ValueError(f"With `event_fn`, `t` must hold two times, but holds {len(t)}.")
     start = torch.as_tensor(options.get("t0", t[0])).to(t.device, _real_dtype(y0))
     closures = [Closure(func, (start, y0), like_state)]
-    tensors, layout = split(args)
+    tensors, outline = split(args)
 
     def number(fn: Any, finish: Any = lambda result, t, y: result) -> int:
         def bound(t: Tensor, y: Any) -> Any:
-            return fn(t, y, layout.unflatten(swapped(tensors)))
+            return fn(t, y, outline.unflatten(swapped(tensors)))
 
         closures.append(Closure(bound, (start, y0), finish))
         return len(closures) - 1
@@ -279,9 +281,8 @@ def _until_event(
     if solver.dt is None and solver.dt0 is None:  # it must not be a share of the horizon
         options["solver"] = dataclasses.replace(solver, dt0=_FIRST_STEP)
     end = jnp.where(t[1] < t[0], -_HORIZON, _HORIZON).astype(t.dtype)
-    solution = _solution(
-        callbacks, y0, jnp.stack([t[0], end]), events + crossings, **options
-    )
+    span = jnp.stack([t[0], end])
+    solution = _solution(callbacks, y0, span, events + crossings, **options)
     event = solution.event
     assert event is not None
     states = jax.tree.map(lambda ys, y: jnp.stack([ys[0], y]), solution.value, event.y)

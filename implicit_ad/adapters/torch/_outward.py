@@ -35,7 +35,7 @@ def call(
         args, kwargs = jax.tree.map(widen, (args, kwargs))
     bound, tensors = exported.bind(args, kwargs)
     outputs = apply(bound.program, hooks, prepare(swapped(tensors)), bound.specs)
-    result = bound.layout.unflatten(outputs)
+    result = bound.outline.unflatten(outputs)
     if isinstance(result, torch.Tensor):
         return result
     if _unstable.transforming():
@@ -99,9 +99,10 @@ def to_torch(fn: Callable[..., Any]) -> Callable[..., Any]:
         device, in the places of arrays.
 
     Example:
-        >>> cube = to_torch(lambda x: x**3)
-        >>> torch.func.grad(cube)(torch.tensor(2.0))
-        tensor(12.)
+        ```python
+        cube = to_torch(lambda x: x**3)
+        torch.func.grad(cube)(torch.tensor(2.0))  # 12
+        ```
     """
     exported = export(fn)
 

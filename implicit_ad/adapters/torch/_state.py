@@ -52,15 +52,15 @@ def like_state(result: Any, t: Tensor, y: Any, source: str = "`func`") -> Any:
         return part.to(state.dtype)
 
     def mismatch() -> ValueError:
-        expected, got = (
-            [tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in xs]
-            for xs in (states, found)
-        )
         return ValueError(
-            f"{source} must return tensors shaped like `y0`, {expected}, but returned "
-            f"{got}."
+            f"{source} must return tensors shaped like `y0`, {_shapes(states)}, but "
+            f"returned {_shapes(found)}."
         )
 
     if len(found) != len(states):
         raise mismatch()
     return jax.tree.unflatten(treedef, map(conform, found, states))
+
+
+def _shapes(leaves: list[Any]) -> list[Any]:
+    return [tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in leaves]
