@@ -14,6 +14,8 @@ import numpy as np
 import tensorflow as tf
 
 from ..._bridge import Native
+from ._leaks import leaks
+from ._tensors import inexact, nudged
 
 _BLOCKED = "ImplicitAdBlocked"
 _HOST_OPS = {"PyFunc", "PyFuncStateless"}
@@ -41,10 +43,6 @@ def _refuse(op: tf.Operation, *cotangents: Any) -> Any:
     raise NoGradient("it goes through tf.numpy_function")
 
 
-def _is_inexact(tensor: tf.Tensor) -> bool:
-    return bool(tensor.dtype.is_floating or tensor.dtype.is_complex)
-
-
 def _differ(first: Sequence[tf.Tensor], second: Sequence[tf.Tensor], loose: bool) -> bool:
     """Whether two results differ; if `loose`, by more than threads reorder a sum."""
     for a, b in zip(map(np.asarray, first), map(np.asarray, second), strict=True):
@@ -64,6 +62,7 @@ class Audit:
 
     Args:
         fn: The function.
+        inlined: The same, but in plain Python if it is a `tf.function`.
         inputs: Eager tensors, in its domain.
         outputs: What it returned for them.
 
@@ -74,9 +73,13 @@ class Audit:
     """
 
     def __init__(
-        self, fn: Native, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor]
+        self,
+        fn: Native,
+        inlined: Native,
+        inputs: Sequence[tf.Tensor],
+        outputs: Sequence[tf.Tensor],
     ) -> None:
-        self._fn = fn
+        self._fn, self._inlined = fn, inlined
         self._passed: set[int] = set()
         self._specs = [tf.TensorSpec.from_tensor(x) for x in inputs]
         try:
@@ -115,35 +118,36 @@ class Audit:
         if i in self._passed:
             return
         if self._calls_host:
-            self._trace(lambda xs: tf.gradients(_inexact(self._fn(xs)), xs[i]))
+            self._trace(lambda xs: tf.gradients(inexact(self._fn(xs)), xs[i]))
         inputs = _detach(inputs)
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
-            tape.watch(_inexact(inputs))
-            outputs = _inexact(self._fn(inputs))
+            tape.watch(inexact(inputs))
+            outputs = inexact(self._fn(inputs))
         if outputs and not _connected(tape, outputs, inputs[i]):
             # Where the whole graph is in view, a function with a gradient for another
             # input stops this one's on purpose.
-            others = [] if self._opaque else _inexact(inputs)
+            others = [] if self._opaque else inexact(inputs)
             on_purpose = any(_connected(tape, outputs, x, False) for x in others)
             if not on_purpose and self._depends(inputs, i, outputs):
                 raise NoGradient(
                     "its result depends on an argument for which TensorFlow's gradient "
                     "is None, as after .numpy(), rounding or a cast to integers"
                 )
+        if self._opaque and leaks(self._inlined, inputs, i):
+            raise NoGradient(
+                "part of its result comes from an argument by way of .numpy(), float() "
+                "or tf.numpy_function, and not through tf.stop_gradient"
+            )
         self._passed.add(i)
 
     def _depends(self, inputs: list[tf.Tensor], i: int, outputs: list[tf.Tensor]) -> bool:
         moved = list(inputs)
         # A long step shows a staircase. In Python it might take another branch.
-        moved[i] = inputs[i] * 1.01 + 0.01 if self._opaque else inputs[i] * -3.3 - 7.7
+        moved[i] = nudged(inputs[i], 1) if self._opaque else inputs[i] * -3.3 - 7.7
         try:
-            return _differ(outputs, _inexact(self._fn(moved)), loose=False)
+            return _differ(outputs, inexact(self._fn(moved)), loose=False)
         except Exception:  # only a value that it reads can leave its domain
             return True
-
-
-def _inexact(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    return list(filter(_is_inexact, tensors))
 
 
 def _detach(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:

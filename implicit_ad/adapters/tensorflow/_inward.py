@@ -1,7 +1,7 @@
 """A TensorFlow function as a JAX function."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -31,8 +31,9 @@ def from_tf(fn: Callable[..., Any] | None = None, *, result_shape: Any = None) -
             `fn` is called to find out, on stand-in values if JAX is tracing.
 
     Example:
-        >>> float(jax.grad(from_tf(lambda x: x * tf.exp(x)))(0.0))
-        1.0
+        ```python
+        jax.grad(from_tf(lambda x: x * tf.exp(x)))(0.0)  # 1
+        ```
     """
     if fn is None:
         return functools.partial(from_tf, result_shape=result_shape)
@@ -76,13 +77,13 @@ def _audited(fn: Callable[..., Any], framework: TensorFlow) -> Callable[..., Any
     """`fn`, raising where it would be silently wrong."""
     audits: Cache[Audit] = Cache()
     refusals: dict[str, Impure] = {}
+    inlined = getattr(fn, "python_function", fn)
 
-    def run(args: Any, kwargs: Any) -> Any:
+    def run(args: Any, kwargs: Any, inline: bool = False) -> Any:
         # A graph that is waiting for JAX holds threads of TensorFlow's pool, perhaps all
         # of them. A `tf.function` would then wait for ever.
-        inline = graph_is_waiting() and tf.executing_eagerly()
-        body = getattr(fn, "python_function", fn) if inline else fn
-        return densify(body(*args, **kwargs))
+        inline |= graph_is_waiting() and tf.executing_eagerly()
+        return densify((inlined if inline else fn)(*args, **kwargs))
 
     def audited(*args: Any, **kwargs: Any) -> Any:
         result = run(args, kwargs)
@@ -91,11 +92,19 @@ def _audited(fn: Callable[..., Any], framework: TensorFlow) -> Callable[..., Any
             if refusal := refusals.pop("last", None):
                 raise refusal
             return result
-        inputs, layout = _split((args, kwargs))
-        flat = lambda tensors: _split(run(*layout.unflatten(tensors)))[0]
-        key = (layout.key(), *map(describe, inputs))
+        inputs, outline = _split((args, kwargs))
+
+        def flat(tensors: Sequence[tf.Tensor], inline: bool = False) -> list[tf.Tensor]:
+            args, kwargs = outline.unflatten(tensors)
+            return _split(run(args, kwargs, inline))[0]
+
+        def inspect() -> Audit:
+            flat_inlined = functools.partial(flat, inline=True)
+            return Audit(flat, flat_inlined, inputs, _split(result)[0])
+
+        key = (outline.key(), *map(describe, inputs))
         try:
-            audit = audits.get(key, lambda: Audit(flat, inputs, _split(result)[0]))
+            audit = audits.get(key, inspect)
         except Impure as error:
             refusals["last"] = error
             raise

@@ -17,6 +17,7 @@ from tensorflow.python.eager.record import (
     should_record_backprop,
     stop_recording,
 )
+from tensorflow.python.framework.op_callbacks import add_op_callback, remove_op_callback
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 from tensorflow.python.ops.parallel_for.pfor import wrap
 from tensorflow.python.util.tf_stack import StackTraceFilter
@@ -28,6 +29,7 @@ __all__ = [
     "eager_recording",
     "has_tangent",
     "is_taped",
+    "observing",
     "record_operation",
     "set_batching_rule",
     "stop_recording",
@@ -72,6 +74,22 @@ def eager_recording() -> Iterator[None]:
     finally:
         if stopped:
             pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+
+
+@contextlib.contextmanager
+def observing(observe: Callable[[str, Sequence, Sequence], None]) -> Iterator[None]:
+    """Call `observe(kind, operands, results)` after this thread's eager operations."""
+
+    def callback(*args: Any, **names: Any) -> None:
+        kind, operands, _, results = args[:4]
+        if tf.executing_eagerly():
+            observe(kind, operands, results or ())
+
+    add_op_callback(callback)
+    try:
+        yield
+    finally:
+        remove_op_callback(callback)
 
 
 def compiling() -> bool:

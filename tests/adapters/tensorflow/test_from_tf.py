@@ -141,6 +141,9 @@ def test_a_closed_over_variable_is_read_at_each_call():
     assert slope(1.0) == 5.0
 
 
+staged_product = function(lambda x, y: x * y)
+
+
 def through_numpy(x):
     return tf.reshape(tf.numpy_function(np.square, [x], tf.float64), x.shape)
 
@@ -153,6 +156,11 @@ def through_numpy(x):
         (lambda x: through_numpy(x) + x, 12.0),
         (function(through_numpy), 9.0),
         (lambda x: tf.constant(x.numpy() ** 2), 9.0),
+        (lambda x: x * x.numpy(), 9.0),
+        (lambda x: x + float(tf.square(x)), 12.0),
+        (lambda x: x + through_numpy(x) if x > 0 else x, 12.0),
+        (lambda x: staged_product(x, f64(x.numpy())), 9.0),
+        (function(lambda x: through_numpy(x) + x), 12.0),
         (tf.round, 3.0),
         (lambda x: tf.linalg.lu(x[None, None]).lu[0, 0], 3.0),
     ],
@@ -179,6 +187,28 @@ def test_a_function_with_no_gradient_evaluates_but_does_not_differentiate(
 )
 def test_an_argument_without_influence_has_a_zero_derivative(fn, mode):
     assert mode(from_tf(fn))(3.0, 2.0) == 0.0
+
+
+@pytest.mark.parametrize("x", [-1.0, 0.0])
+def test_a_lost_derivative_is_noticed_at_special_points(x):
+    for fn in (lambda x: f64(x.numpy() ** 2), lambda x: (x, f64(x.numpy() ** 2))):
+        with pytest.raises(TypeError, match="has no gradient"):
+            jax.jacrev(from_tf(fn))(x)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x * (3.0 if x.numpy() > 0 else 2.0),
+        lambda x: x * tf.stop_gradient(f64(x.numpy() + 2)),
+        lambda x: x * tf.identity(tf.stop_gradient(x + 2)) if x.numpy() < 1 else x,
+        lambda x: tf.where(x <= x.numpy(), 2 * x, x),
+        tf.custom_gradient(lambda x: (f64(2 * x.numpy()), lambda dy: 2 * dy)),
+        tf.custom_gradient(lambda x: (x + x.numpy(), lambda dy: 2 * dy)),
+    ],
+)
+def test_reading_a_value_is_allowed_where_no_derivative_is_lost(fn):
+    assert jax.grad(from_tf(fn))(0.0) == 2.0
 
 
 @pytest.mark.parametrize(
