@@ -17,15 +17,11 @@ from ._core.results import Code, first_failure
 from ._core.sharding import on_any_mesh
 from ._core.tracing import Traced, trace
 from ._core.trees import partial_jvp, stop_gradient, without_zeros
-from ._core.vectors import Flag, Vector, everywhere, max_norm
-from ._linear.backend import Backend, Factors, Operator, System, linear_solve
+from ._core.vectors import Flag, Vector, everywhere
+from ._linear.backend import Backend, Operator, System, linear_solve
 from ._linear.batches import per_member
 from ._linear.choice import choose
-
-# Over the Newton correction, the Jacobian changes by a half at a double root, by more
-# at a higher one, and by next to nothing at a simple one.
-_MAX_JACOBIAN_DRIFT = 0.25
-_DRIFT_RTOL = 0.03
+from ._linear.regularity import factorise_at_root
 
 
 def implicit_jvp(
@@ -139,7 +135,7 @@ def _root_jvp(
     if backend.stepper:
         factors = backend.factorise(Operator.jacobian(*point)[1])
         return y, linear_solve(backend, factors, jacobian.matvec, -fn_dot)
-    factors, singular = per_member(lambda: _factorise_and_test(backend, *point), backend)
+    factors, singular = per_member(lambda: factorise_at_root(backend, *point), backend)
 
     def finish(code: Array, x: Vector) -> Vector:
         if on_failure is OnFailure.RAISE:
@@ -154,50 +150,6 @@ def _root_jvp(
 
 
 _root.defjvp(_root_jvp, symbolic_zeros=True)
-
-
-def _factorise_and_test(backend: Backend, fn: Traced, y: Vector) -> tuple[Factors, Flag]:
-    """The factors of the Jacobian at a root, and whether the root is singular."""
-    value, jacobian = Operator.jacobian(fn, y)
-    factors = backend.certify(backend.factorise(jacobian), jacobian)
-    multiple = _is_multiple_root(fn, jacobian, value, backend, factors)
-    return factors, factors.singular | multiple
-
-
-def _is_multiple_root(
-    fn: Traced, jacobian: Operator, value: Vector, backend: Backend, factors: Factors
-) -> Flag:
-    """Whether the Jacobian is regular only because `y` is not quite the root.
-
-    This is Kantorovich's test: how much it changes over one more Newton correction.
-    """
-    y, eps = jacobian.like, jnp.finfo(value.dtype).eps
-
-    def correct(b: Vector, _: None) -> tuple[Vector, tuple[Array, Flag]]:
-        x, found = backend.solve(factors, jacobian.matvec, b, rtol=_DRIFT_RTOL)
-        size = max_norm(x)
-        resolved = size > 100 * eps * max_norm(y)
-        suspect = found & resolved & (size < 8 * eps**0.25 * (1 + max_norm(y)))
-        change = jax.jvp(fn, (y - x,), (x,))[1] - jacobian.matvec(x)
-        # An iterative solver spends nothing on a right-hand side of zero.
-        return jnp.where(suspect, change, 0), (size, suspect)
-
-    if backend.direct:
-        value = _unrounded(fn, jacobian, value)
-    # The correction, and then its drift. As a loop, an iterative solver compiles once.
-    _, (sizes, suspect) = jax.lax.scan(correct, value, length=2, unroll=backend.direct)
-    return suspect[0] & (sizes[1] > _MAX_JACOBIAN_DRIFT * sizes[0])
-
-
-def _unrounded(fn: Traced, jacobian: Operator, value: Vector) -> Vector:
-    """`value`, or about what it would be if it had not been rounded to zero.
-
-    Round a multiple root there is a plateau, where `fn` cancels or underflows.
-    """
-    y, limits = jacobian.like, jnp.finfo(value.dtype)
-    plateau = (max_norm(value) == 0) & (max_norm(fn(y + 1000 * limits.eps * y)) == 0)
-    hidden = jacobian.matvec(4 * limits.eps**0.5 * y) + 1000 * limits.tiny
-    return jnp.where(plateau, hidden, value)
 
 
 def _solve_without_derivative(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from .mistakes import wrong_kind
 from .unstable import weak_float
 from .vectors import Vector
 
@@ -110,9 +111,7 @@ def as_arrays(tree: PyTree, name: str) -> PyTree:
 
     def convert(x: Any) -> jax.Array:
         if not eqx.is_array_like(x):
-            raise TypeError(
-                f"`{name}` must be an array or a pytree of arrays, but holds {x!r}."
-            )
+            raise wrong_kind(name, "an array or a pytree of arrays", x)
         x = jnp.asarray(x)
         if not jnp.issubdtype(x.dtype, jnp.inexact):
             return weak_float(x)

@@ -44,8 +44,9 @@ class Solution(eqx.Module):
         ok: Whether `value` solves the problem. It says nothing of the derivative.
         result: Why the solve stopped; `result.message` says what to try.
         stats: `"steps"`, `"evaluations"`, `"factorisations"` and `"linear_solver"`;
-            also `"residual_norm"` for a nonlinear problem or a steady state, and
-            `"rejected_steps"` for an ODE.
+            also `"residual_norm"` for a nonlinear problem or a steady state: the largest
+            entry of what should be zero, which is the gradient for a minimum or a fit.
+            An ODE's `"steps"` are those accepted, and it adds `"rejected_steps"`.
         aux: The second output of `fn` at `value`, given `has_aux=True`.
         event: Given `events`: `.t`, `.y` and `.index` of the one that ended the solve.
         records: For each event: `.t`, `.y` and `.count` of its first `record` firings.
@@ -61,6 +62,13 @@ class Solution(eqx.Module):
     records: tuple[EventRecord, ...] = ()
     step_ts: Float[Array, " steps"] | None = None
     _dense: Callable | None = None
+
+    def __repr__(self) -> str:
+        names = "value", "ok", "result", "stats", "aux", "event", "records"
+        parts = [(name, getattr(self, name)) for name in names]
+        show = lambda x: eqx.tree_pformat(x, short_arrays=False).replace("\n", "\n  ")
+        lines = [f"  {name}={show(x)},\n" for name, x in parts if jax.tree.leaves(x)]
+        return f"Solution(\n{''.join(lines)})"
 
     def evaluate(self, t: ArrayLike) -> PyTree:
         """The solution of an ODE at a time or times `t`; NaN outside the solved span."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, PyTree
 
-from .unstable import Tracer
+from .unstable import Tracer, unvmap_any
 
 
 def is_tracer(x: Any) -> bool:
@@ -33,6 +33,14 @@ def stop_gradient(tree: PyTree) -> PyTree:
 def select(condition: Bool[Array, ""], a: PyTree, b: PyTree) -> PyTree:
     """`a` if `condition` holds, and otherwise `b`."""
     return jax.tree.map(lambda x, y: x if x is y else jnp.where(condition, x, y), a, b)
+
+
+def when(
+    condition: Bool[Array, ""], compute: Callable[[], PyTree], otherwise: PyTree
+) -> PyTree:
+    """`compute()` if `condition` holds. A batch runs it only if a member needs it."""
+    result = jax.lax.cond(unvmap_any(condition), compute, lambda: otherwise)
+    return select(condition, result, otherwise)
 
 
 def without_zeros(tangents: Sequence[Any]) -> list[Array | None]:

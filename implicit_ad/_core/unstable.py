@@ -1,9 +1,12 @@
 """Every import from an unstable or private part of JAX and Equinox."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 from equinox.internal import unvmap_any, unvmap_max
+from jax._src import core as _core
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import (
@@ -36,6 +39,7 @@ __all__ = [
     "lowering_target",
     "jaxprs_in_params",
     "mlir",
+    "old_core_names",
     "set_current_trace",
     "set_xla_metadata",
     "take_current_trace",
@@ -46,6 +50,19 @@ __all__ = [
     "with_inputs",
     "with_varying_axes",
 ]
+
+
+@contextlib.contextmanager
+def old_core_names() -> Iterator[None]:
+    """Lends JAX 0.12 the private name that asdex 0.5 imports from it."""
+    if hasattr(_core, "ClosedJaxpr"):
+        yield
+        return
+    vars(_core)["ClosedJaxpr"] = ClosedJaxpr
+    try:
+        yield
+    finally:
+        vars(_core).pop("ClosedJaxpr", None)
 
 
 def with_inputs(jaxpr: Jaxpr, invars: list, eqns: list | None = None) -> Jaxpr:

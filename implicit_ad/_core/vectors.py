@@ -92,6 +92,11 @@ def nonzero_or_one(x: Array) -> Array:
     return jnp.where(x == 0, 1, x)
 
 
+def diagonal(matrix: Array) -> Vector:
+    """That of a square matrix, as one slice."""
+    return matrix.ravel()[:: len(matrix) + 1]
+
+
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` for vectors and matrices, at full precision on every device.
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Inexact, PyTree
 from .._core.devices import with_plain_arrays
 from .._core.layout import Layout
 from .._core.results import Code
-from .._core.vectors import Flag, Vector
+from .._core.vectors import Flag, Vector, matmul
 from .products import map_products
 
 Matvec = Callable[[Vector], Vector]
@@ -61,6 +61,15 @@ class Operator:
         """`fn(y)` and its Jacobian there."""
         value, matvec = jax.linearize(fn, y)
         return value, cls(matvec, y, (y,))
+
+    @classmethod
+    def of_matrix(cls, matrix: Array, y: Vector) -> "Operator":
+        """A dense matrix that was formed at `y`."""
+        return cls(lambda v: matmul(matrix, v), y, (y,), matrix)
+
+    def formed(self) -> "Operator":
+        """The same Jacobian as a dense matrix, whose products do not call `fn`."""
+        return Operator.of_matrix(self.matrix(), self.like)
 
     def constant(self) -> "Operator":
         """The same matrix, with no derivative."""

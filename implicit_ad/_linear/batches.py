@@ -41,8 +41,8 @@ class Loop(enum.Enum):
     ALWAYS = enum.auto()
     ON_ONE_CPU = enum.auto()
     AS_ONE_KERNEL = enum.auto()
-    # The same, for a program so long that even one member gains from a kernel.
-    AS_ONE_KERNEL_EVEN_ALONE = enum.auto()
+    # The same, for a program so long that fewer members are worth a core.
+    AS_ONE_LONG_KERNEL = enum.auto()
 
 
 def in_turn(
@@ -56,20 +56,18 @@ def in_turn(
     return _bind(trace(fn, matrix, *others), others, loop)
 
 
-def per_member(fn: Callable[[], PyTree], backend: Any, *, alone: bool = False) -> PyTree:
-    """`fn()`. For a tiny `backend`, a large batch is one kernel where it can be.
+def per_member(fn: Callable[[], PyTree], backend: Any, *, long: bool = False) -> PyTree:
+    """`fn()`. For a tiny `backend`, one call or a large batch is a kernel if it can be.
 
-    With `alone`, so is a call that is in no batch, whatever its backend.
+    So is one call of a `long` program, whatever its backend.
     """
     tiny = backend is not None and backend.name == "tiny"
     if not (tiny and has_kernels() and spanned.value is None):
-        return one_kernel(fn) if alone else fn()
+        return one_kernel(fn) if long else fn()
     traced = trace(lambda _: fn(), None)
     if not fits_one_kernel(without_small_products(traced.program.jaxpr)):
         return traced()
-    return _bind(
-        traced, (), Loop.AS_ONE_KERNEL_EVEN_ALONE if alone else Loop.AS_ONE_KERNEL
-    )
+    return _bind(traced, (), Loop.AS_ONE_LONG_KERNEL if long else Loop.AS_ONE_KERNEL)
 
 
 def _bind(traced: Traced, others: tuple, loop: Loop) -> PyTree:
@@ -114,13 +112,14 @@ def _lower(ctx: Any, *inputs: Any, jaxpr: Any, loop: Loop, **params: Any) -> Any
     platforms, alone, exported = lowering_target(ctx)
     one_cpu = platforms == ("cpu",) and alone
     members = math.prod(ctx.avals_out[0].shape[: len(params["levels"])])
-    kernel = one_cpu and not exported and members >= _MIN_KERNEL_BATCH
-    if loop is Loop.AS_ONE_KERNEL_EVEN_ALONE and not params["levels"]:
-        jaxpr = without_small_products(jaxpr) if one_cpu else jaxpr
-        run: Any = lambda *xs: one_kernel(lambda: eval_jaxpr(jaxpr, (), *xs))
-    elif loop in (Loop.AS_ONE_KERNEL, Loop.AS_ONE_KERNEL_EVEN_ALONE) and kernel:
+    kernel = loop in (Loop.AS_ONE_KERNEL, Loop.AS_ONE_LONG_KERNEL)
+    kernel &= one_cpu and not exported
+    if kernel and not params["levels"]:
         jaxpr = without_small_products(jaxpr)
-        long = loop is Loop.AS_ONE_KERNEL_EVEN_ALONE
+        run: Any = lambda *xs: one_kernel(lambda: eval_jaxpr(jaxpr, (), *xs))
+    elif kernel and members >= _MIN_KERNEL_BATCH:
+        jaxpr = without_small_products(jaxpr)
+        long = loop is Loop.AS_ONE_LONG_KERNEL
         per_core = _MIN_LONG_MEMBERS_PER_CORE if long else _MIN_MEMBERS_PER_CORE
         run = functools.partial(_run_in_kernels, jaxpr=jaxpr, per_core=per_core, **params)
     else:

@@ -6,6 +6,7 @@ from typing import Any
 import lineax as lx
 
 from .._core.context import portable, spanned
+from .._core.mistakes import wrong_kind
 from .backend import Backend, System
 from .dense import DenseLU
 from .hybrid import Hybrid
@@ -49,10 +50,8 @@ def choose(linear_solver: Any, system: System) -> Backend:
     if isinstance(linear_solver, SparseLU):
         return Sparse.of(pattern_for(linear_solver, system), system, None)
     if linear_solver is not None:
-        raise TypeError(
-            "`linear_solver` must be None, `Krylov(...)`, `SparseLU(...)` or a Lineax "
-            f"solver, but is {linear_solver!r}."
-        )
+        wanted = "None, `Krylov(...)`, `SparseLU(...)` or a Lineax solver"
+        raise wrong_kind("linear_solver", wanted, linear_solver)
     return _automatic(system)
 
 

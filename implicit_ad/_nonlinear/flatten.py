@@ -10,6 +10,7 @@ from jaxtyping import Array, PyTree
 
 from .._core.context import quiet
 from .._core.layout import Layout, as_arrays
+from .._core.mistakes import calling
 from .._core.promotion import promote
 from .._core.tracing import Traced, trace
 from .._core.vectors import Scalar, Vector
@@ -21,8 +22,6 @@ def flatten(
     kind: type[Problem], fn: Callable, y0: PyTree, args: PyTree, has_aux: bool
 ) -> tuple[Traced, Vector, Layout]:
     """`fn` as `y -> (output, aux)`, the guess as such a `y`, and their layout."""
-    if not callable(fn):
-        raise TypeError(f"`fn` must be a function `fn(y, args)`, but is {fn!r}.")
     split = _output_and_aux if has_aux else lambda out: (out, None)
 
     def flat_fn(params: tuple, y: Vector) -> tuple[Array, PyTree]:
@@ -30,7 +29,7 @@ def flatten(
         return _FLAT_OUTPUT[kind](out, layout), aux
 
     # An inner solve that fails at a trial point must only reject that point.
-    with quiet(True):
+    with quiet(True), calling(fn, "fn", "y", "args"):
         output = lambda y: split(fn(y, args))[0]
         y0 = promote(as_arrays(y0, "y0"), output, to_complex=not kind.minimises)
         layout = Layout.of(y0)

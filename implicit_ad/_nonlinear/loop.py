@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
 from .._core.results import Code, first_failure
-from .._core.trees import select
+from .._core.trees import select, when
 from .._core.vectors import Flag, Scalar, Vector, all_finite, max_norm
 from .check import Verdict, check
 from .problem import Problem
-from .solvers.base import AbstractNonlinearSolver, Status, when
+from .solvers.base import AbstractNonlinearSolver, Status
 
 # A solver that was sent back to work must cut its error to this fraction.
 _MIN_PROGRESS = 0.9

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from .._core.layout import Layout
 from .._core.tracing import Traced
@@ -148,7 +148,7 @@ class Minimum(Problem):
         (objective, gradient), derivative = jax.linearize(self._merit_and_gradient, y)
         hessian = Operator(lambda v: derivative(v)[1], y, (y,))
         if self.backend.dense:
-            hessian = as_operator(hessian.matrix(), y)
+            hessian = hessian.formed()
         return Quadratic(objective, gradient, hessian)
 
     def settle(self, y: Vector) -> tuple[Problem, Vector]:
@@ -183,18 +183,13 @@ class Fit(Minimum):
         if self.backend.dense and misfit.size * y.size <= _MAX_JACOBIAN_ENTRIES:
             columns = jax.vmap(jvp)(jnp.eye(y.size, dtype=y.dtype))
             gradient, gram = matmul(columns, misfit), matmul(columns, columns.T)
-            return Quadratic(objective, gradient, as_operator(gram, y))
+            return Quadratic(objective, gradient, Operator.of_matrix(gram, y))
         vjp = lambda r: jax.linear_transpose(jvp, y)(r)[0]
         hessian = Operator(lambda v: vjp(jvp(v)), y, (y,))
         if self.backend.dense:
             gram = jax.lax.map(hessian.matvec, jnp.eye(y.size, dtype=y.dtype))
-            hessian = as_operator(gram, y)
+            hessian = Operator.of_matrix(gram, y)
         return Quadratic(objective, vjp(misfit), hessian)
-
-
-def as_operator(matrix: Array, y: Vector) -> Operator:
-    """A dense matrix that was formed at `y`."""
-    return Operator(lambda v: matmul(matrix, v), y, (y,), matrix)
 
 
 def restrict(operator: Operator, free: Any) -> Operator:
@@ -204,6 +199,6 @@ def restrict(operator: Operator, free: Any) -> Operator:
     if operator.dense is not None:
         identity = jnp.eye(free.size, dtype=operator.dense.dtype)
         block = jnp.where(free[:, None] & free[None, :], operator.dense, identity)
-        return as_operator(block, operator.like)
+        return Operator.of_matrix(block, operator.like)
     matvec = lambda v: jnp.where(free, operator.matvec(jnp.where(free, v, 0)), v)
     return dataclasses.replace(operator, matvec=matvec)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from .._core.failure import OnFailure, differentiate_if
+from .._core.mistakes import wrong_kind
 from .._core.results import Code, Result
 from .._core.solution import Label, Solution
 from .._core.trees import stop_gradient
@@ -156,10 +157,8 @@ def _is_acceptable(code: Array, accept_unconverged: bool) -> Array:
 
 def _validate(adjoint: Any, max_steps: Any) -> None:
     if not isinstance(adjoint, AbstractNonlinearAdjoint):
-        raise TypeError(
-            "`adjoint` must be None or a nonlinear adjoint of implicit_ad, such as "
-            f"`ImplicitAdjoint()`, but is {adjoint!r}."
-        )
+        wanted = "a nonlinear adjoint of implicit_ad, such as `iad.ImplicitAdjoint()`"
+        raise wrong_kind("adjoint", wanted, adjoint)
     if not (isinstance(max_steps, numbers.Integral) and 0 <= int(max_steps) < 2**31):
         raise ValueError(
             f"`max_steps` must be a Python integer, zero or more, but is {max_steps!r}."

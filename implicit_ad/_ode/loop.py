@@ -102,7 +102,7 @@ def integrate(
     """Solve `problem`, without derivatives. With `skip`, stop at the start."""
     problem = stop_gradient(problem)
     run = lambda: _integrate(problem, recording, skip)
-    return per_member(run, problem.equation.backend, alone=True)
+    return per_member(run, problem.equation.backend, long=True)
 
 
 def _integrate(problem: Problem, recording: Recording | None, skip: Any) -> Trajectory:

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 from .._core.extras import require
 from .._core.failure import OnFailure
 from .._core.layout import Layout
+from .._core.mistakes import wrong_kind
 from .._core.results import Code, first_failure
 from .._core.sharding import on_any_mesh
 from .._core.solution import Solution
@@ -82,10 +83,8 @@ def odeint(
     """
     adjoint = DiscreteAdjoint() if adjoint is None else adjoint
     if not isinstance(adjoint, AbstractODEAdjoint):
-        raise TypeError(
-            "`adjoint` must be an ODE adjoint, such as `DiscreteAdjoint()`, but is "
-            f"{adjoint!r}."
-        )
+        wanted = "an ODE adjoint of implicit_ad, such as `iad.DiscreteAdjoint()`"
+        raise wrong_kind("adjoint", wanted, adjoint)
     if progress:
         require("tqdm", "progress")
     ts = as_times(ts, "ts", ndim=1)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Int, PyTree
 
 from .._core.context import quiet
 from .._core.layout import Layout, as_arrays
+from .._core.mistakes import calling, wrong_kind
 from .._core.promotion import promote
 from .._core.results import Code, first_failure
 from .._core.tolerance import Tolerance
@@ -55,12 +56,9 @@ class Setup:
     ) -> "Setup":
         solver = Rodas5P() if solver is None else solver
         if not isinstance(solver, AbstractStepper):
-            raise TypeError(
-                f"`solver` must be a stepper, such as `Rodas5P()`, but is {solver!r}."
-            )
-        if not callable(field):
-            raise TypeError(f"`field` must be a function of (t, y, args), not {field!r}.")
-        with quiet(True):
+            wanted = "a stepper of implicit_ad, such as `iad.Tsit5()`"
+            raise wrong_kind("solver", wanted, solver)
+        with quiet(True), calling(field, "field", "t", "y", "args"):
             slope = lambda y: _numbers(field(_weak(t0), y, args))
             y0 = promote(as_arrays(y0, "y0"), slope, to_complex=True)
         layout = Layout.of(y0)
@@ -111,7 +109,7 @@ class Setup:
                 )
             return value.reshape(()).astype(t.dtype)
 
-        with quiet(True):
+        with quiet(True), calling(event.condition, "condition", "t", "y", "args"):
             traced = trace(condition, (event.condition, self.args), self.t0, self.y0)
         reset = event.reset and _trace_state(
             event.reset, "reset", self.args, self.layout, self.t0
@@ -150,7 +148,7 @@ def _trace_state(
         return layout.flatten(out)
 
     # An inner solve that fails at a trial step must only reject that step.
-    with quiet(True):
+    with quiet(True), calling(fn, name, "t", "y", "args"):
         return trace(flat, (fn, args), t, jnp.zeros(layout.size, layout.dtype))
 
 

@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from ..._core.extras import require
 from ..._core.tracing import Program, Traced, trace
 from ..._core.trees import is_inexact, is_tracer
 from ..._core.unstable import eval_context
 from ..backend import System
-from .pattern import Pattern
+from .pattern import Pattern, import_asdex
 from .skeleton import Skeleton, Undetectable
 
 # What Python's sets take.
@@ -92,9 +91,7 @@ def _detect(fn: Traced, y: Any, known: list, limits: Limits) -> Pattern:
         ones = np.ones(y.size, np.float32)
         try:
             _check_cost(skeleton, ones, limits)
-            found = require("asdex", "sparse").jacobian_sparsity(
-                lambda v: skeleton()(v), ones
-            )
+            found = import_asdex().jacobian_sparsity(lambda v: skeleton()(v), ones)
         except (Undetectable, ModuleNotFoundError):
             raise
         except Exception as error:

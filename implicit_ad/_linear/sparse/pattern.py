@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -13,11 +14,17 @@ import scipy
 from jaxtyping import Array, Inexact
 
 from ..._core.extras import require
+from ..._core.unstable import old_core_names
 from ..backend import Operator
 from ..products import map_products
 
 # A row with this many more entries than the rest is cheaper by a transposed product.
 _LONG_ROW = 32
+
+
+def import_asdex() -> ModuleType:
+    with old_core_names():
+        return require("asdex", "sparse")
 
 
 class Pattern:
@@ -146,7 +153,7 @@ def _colour(rows: np.ndarray, columns: np.ndarray, n: int) -> np.ndarray:
     if width <= np.bincount(rows).max():
         return np.arange(n, dtype=np.int32) % width
     try:
-        asdex = require("asdex", "sparse")
+        asdex = import_asdex()
     except ImportError:
         return _first_fit(rows, columns, n)
     return asdex.color_cols(asdex.SparsityPattern.from_coo(rows, columns, (n, n)))[0]

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._core.devices import sum_over_span
 from ..._core.results import Code, first_failure
-from ..._core.trees import select, stop_gradient
+from ..._core.trees import put, select, stop_gradient
 from ..._core.vectors import (
     Flag,
     Scalar,
@@ -75,15 +75,17 @@ class _History(eqx.Module):
         size = length(stop_gradient(residual))
         sound, slot = (size > 0) & jnp.isfinite(size), self.next
         unit = lambda x: jnp.where(sound, x, 0) / jnp.where(sound, size, 1)
-        residuals = self.residuals.at[slot].set(unit(residual))
+        residuals = put(self.residuals, slot, unit(residual))
         products = _dots(residuals, unit(residual))
+        new = jnp.arange(self.used.size) == slot
+        gram = jnp.where(new[None], products[:, None], self.gram)
         # A short history converges faster if it starts afresh than if it slides.
         keep_old = (slot > 0) | (residual.size <= _SHORT)
         return _History(
             residuals,
-            self.images.at[slot].set(unit(image)),
-            self.gram.at[slot].set(products).at[:, slot].set(products),
-            (self.used & keep_old).at[slot].set(sound) & keep,
+            put(self.images, slot, unit(image)),
+            jnp.where(new[:, None], products[None], gram),
+            jnp.where(new, sound, self.used & keep_old) & keep,
             (slot + 1) % self.used.size,
         )
 

@@ -1,16 +1,13 @@
 """The protocol of a nonlinear solver."""
 
 import abc
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
-from ..._core.trees import select, stop_gradient
-from ..._core.unstable import unvmap_any
+from ..._core.trees import stop_gradient, when
 from ..._core.vectors import Flag, Scalar, Vector, dot, length, nonzero_or_one
 from ..problem import Problem
 
@@ -164,12 +161,6 @@ def newton_correction(problem: Problem, y: Vector, wanted: Any = True) -> Vector
         return jnp.where(found, correction, jnp.nan)
 
     return solve() if wanted is True else when(wanted, solve, jnp.nan * y)
-
-
-def when(condition: Flag, compute: Callable[[], PyTree], otherwise: PyTree) -> PyTree:
-    """`compute()` if `condition` holds. A batch runs it only if a member needs it."""
-    result = jax.lax.cond(unvmap_any(condition), compute, lambda: otherwise)
-    return select(condition, result, otherwise)
 
 
 def inverse_slope(problem: Problem, y: Vector) -> Scalar:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from ..._core.results import Code, first_failure
-from ..._core.trees import select, stop_gradient
+from ..._core.trees import put, select, stop_gradient, when
 from ..._core.vectors import Flag, Scalar, Vector, all_finite, dot, length, nonzero_or_one
 from ..._linear.backend import Factors
 from ..problem import Problem
-from .base import Status, Tracked, Work, inverse_slope, when
+from .base import Status, Tracked, Work, inverse_slope
 from .line_search import backtrack
 from .progress import Progress
 
@@ -154,6 +154,6 @@ def _updated(
     u = select(overlap == 0, 0 * step, (step - predicted) / nonzero_or_one(overlap))
     slot = inverse.count
     inverse = _Inverse(
-        inverse.guess, inverse.u.at[slot].set(u), inverse.v.at[slot].set(v), slot + 1
+        inverse.guess, put(inverse.u, slot, u), put(inverse.v, slot, v), slot + 1
     )
     return inverse, -(mapped + dot(v, mapped) * u)

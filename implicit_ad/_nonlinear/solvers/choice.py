@@ -4,6 +4,7 @@ from typing import Any
 
 import optimistix as optx
 
+from ..._core.mistakes import wrong_kind
 from ..problem import FixedPoint, Minimum, Problem
 from .anderson import Anderson
 from .base import AbstractNonlinearSolver
@@ -25,10 +26,11 @@ def choose_solver(solver: Any, kind: type[Problem]) -> AbstractNonlinearSolver |
     if isinstance(solver, optx.AbstractIterativeSolver):
         return Optimistix.of(solver)
     if not isinstance(solver, AbstractNonlinearSolver | External):
-        raise TypeError(
-            "`solver` must be None, a nonlinear solver such as `Newton()`, or an "
-            f"Optimistix solver, but is {solver!r}. Wrap a function in `External`."
+        wanted = (
+            "a nonlinear solver such as `iad.Newton()`, an Optimistix solver, or a "
+            "function wrapped in `External`"
         )
+        raise wrong_kind("solver", wanted, solver)
     return solver
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Int
 
 from ..._core.noise import irregular
 from ..._core.results import Code
-from ..._core.trees import select, stop_gradient
+from ..._core.trees import select, stop_gradient, when
 from ..._core.vectors import (
     Flag,
     Scalar,
@@ -23,8 +23,8 @@ from ..._core.vectors import (
     nonzero_or_one,
 )
 from ..._linear.backend import Operator
-from ..problem import Problem, as_operator
-from .base import Status, Tracked, Work, when
+from ..problem import Problem
+from .base import Status, Tracked, Work
 from .newton import Newton, NewtonState, newton_step
 from .subproblem import steihaug
 
@@ -109,7 +109,7 @@ class Robust(Tracked):
         y, state = _restarted(problem, y, state)
         value, jacobian = problem.linearise(y)
         if problem.backend.dense:
-            jacobian = as_operator(jacobian.matrix(), y)
+            jacobian = jacobian.formed()
         method = jnp.asarray(_METHODS)[state.stage]
         turned = method == int(_Method.trust_region)
         descent = lambda: _descent(problem, y, value, jacobian, state.radius, turned)

@@ -7,8 +7,8 @@ from jaxtyping import Array, Int
 
 from ..._core.trees import select
 from ..._core.vectors import Flag, Scalar, Vector, dot, length, nonzero_or_one
-from ..._linear.backend import Matvec
-from ..problem import Problem, as_operator
+from ..._linear.backend import Matvec, Operator
+from ..problem import Problem
 
 _MAX_SHIFTS = 16
 
@@ -84,7 +84,7 @@ def levenberg(
     b = -gradient / radius
 
     def step(last: _Shift) -> _Shift:
-        operator = as_operator(hessian + last.shift * identity, gradient)
+        operator = Operator.of_matrix(hessian + last.shift * identity, gradient)
         factors = problem.backend.factorise(operator)
         solve = lambda b: problem.backend.solve(factors, operator.matvec, b)[0]
         x = solve(b)

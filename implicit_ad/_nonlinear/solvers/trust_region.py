@@ -11,12 +11,13 @@ import optimistix as optx
 from jaxtyping import Array, Float, Int
 
 from ..._core.results import Code, first_failure
-from ..._core.trees import select, stop_gradient
+from ..._core.trees import select, stop_gradient, when
 from ..._core.vectors import (
     Flag,
     Scalar,
     Vector,
     all_finite,
+    diagonal,
     dot,
     length,
     matmul,
@@ -24,8 +25,9 @@ from ..._core.vectors import (
     max_ratio,
     nonzero_or_one,
 )
-from ..problem import Fit, Quadratic, as_operator, restrict
-from .base import ESTIMATE_RTOL, Status, Tracked, Work, when
+from ..._linear.backend import Operator
+from ..problem import Fit, Quadratic, restrict
+from .base import ESTIMATE_RTOL, Status, Tracked, Work
 from .progress import Progress
 from .subproblem import levenberg, steihaug, to_boundary
 
@@ -234,7 +236,7 @@ def _first_sizes(y: Vector, model: Quadratic) -> Vector:
         steepest = max_norm(gradient) / jnp.abs(dot(unit, hessian.matvec(unit)))
         sizes = jnp.full_like(y, jnp.where(largest > 0, largest, 10 * steepest))
     else:
-        stiffness = jnp.sqrt(jnp.abs(jnp.diagonal(hessian.dense)))
+        stiffness = jnp.sqrt(jnp.abs(diagonal(hessian.dense)))
         natural = length(jnp.where(stiffness > 0, gradient / stiffness, 0)) / stiffness
         zero = jnp.abs(y) <= _NEGLIGIBLE * jnp.fmin(natural, jnp.maximum(largest, 1))
         sizes = jnp.where(zero, natural, jnp.abs(y))
@@ -288,7 +290,7 @@ def _with_secant(
     # must fade, since a wrong one keeps the steps short.
     short = max_ratio(step, problem.accuracy.size(y)) < 0.1 * problem.accuracy.noise_level
     curvature = jnp.where(short, _FADE * state.curvature, curvature)
-    hessian = as_operator(model.hessian.dense + curvature, y)
+    hessian = Operator.of_matrix(model.hessian.dense + curvature, y)
     return Quadratic(model.objective, model.gradient, hessian), curvature
 
 

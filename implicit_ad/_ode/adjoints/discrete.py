@@ -130,4 +130,4 @@ class Retraced(Derivatives):
             return replay.reverse(tape, cotangent, wanted)
 
         backend = self.problem.equation.backend
-        return per_member(gradient, backend, alone=True), self.tally.code
+        return per_member(gradient, backend, long=True), self.tally.code
