@@ -76,20 +76,16 @@ def backtrack(
 
     def attempt(last: Search) -> Search:
         trial = problem.clip(last.y + last.fraction * last.direction)
-        value, first, before = (
-            problem.residual(trial),
-            last.moves == 0,
-            excess(last.direction),
-        )
+        value = problem.residual(trial)
+        first, before = last.moves == 0, excess(last.direction)
         merit = length(value)
         accept = merit < (1 - _SUFFICIENT_DECREASE * last.fraction) * last.merit
         accept |= first & (undamped | (before == 0))
         direction, more = last.direction, jnp.array(False)
         if correct is None:
             # Noise in some equations may hide what a very short step gains in others.
-            accept |= (
-                max_norm(direction / nonzero_or_one(y)) < problem.accuracy.noise_level
-            )
+            relative = max_norm(direction / nonzero_or_one(y))
+            accept |= relative < problem.accuracy.noise_level
         else:
             direction = correct(value)
             after = excess(direction)
@@ -97,22 +93,15 @@ def backtrack(
             fast = (last.fraction == 1) & (after < _REUSE_RATE * before) & (after > 0)
             more = fast & natural & ~undamped & (last.moves + 1 < max_moves)
         accept &= all_finite(trial) & all_finite(value)
+        moves, trials = last.moves + 1, last.trials + 1
         moved = Search(
-            trial,
-            value,
-            merit,
-            direction,
-            last.fraction,
-            last.moves + 1,
-            last.trials,
-            ~more,
+            trial, value, merit, direction, last.fraction, moves, trials, ~more
         )
         shorter = last.fraction / 2
         over = ~first | (shorter < floor) | (excess(shorter * last.direction) == 0)
-        stayed = dataclasses.replace(
-            last, fraction=jnp.where(over, 0, shorter), over=over
-        )
-        return dataclasses.replace(select(accept, moved, stayed), trials=last.trials + 1)
+        fraction = jnp.where(over, 0, shorter)
+        stayed = dataclasses.replace(last, fraction=fraction, trials=trials, over=over)
+        return select(accept, moved, stayed)
 
     zero, idle = jnp.int32(0), ~(all_finite(direction) & (max_norm(direction) > 0))
     fraction = jnp.where(idle, 0, 1).astype(y.dtype)

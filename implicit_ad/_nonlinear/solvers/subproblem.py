@@ -35,10 +35,8 @@ def steihaug(
 
     def step(last: _State) -> _State:
         product = gain * hessian(last.direction)
-        curvature, square = (
-            dot(last.direction, product),
-            dot(last.residual, last.residual),
-        )
+        curvature = dot(last.direction, product)
+        square = dot(last.residual, last.residual)
         limit = to_boundary(last.x, last.direction)
         inside = square < limit * curvature
         distance = jnp.where(inside, square / curvature, limit)

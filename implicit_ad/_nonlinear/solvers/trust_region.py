@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 import optimistix as optx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from ..._core.results import Code, first_failure
 from ..._core.trees import select, stop_gradient, when
@@ -20,7 +20,6 @@ from ..._core.vectors import (
     diagonal,
     dot,
     length,
-    matmul,
     max_norm,
     max_ratio,
     nonzero_or_one,
@@ -29,6 +28,7 @@ from ..._linear.backend import Operator
 from ..problem import Fit, Quadratic, restrict
 from .base import ESTIMATE_RTOL, Status, Tracked, Work
 from .progress import Progress
+from .secant import Curvature, missed_curvature
 from .subproblem import levenberg, steihaug, to_boundary
 
 _RADIUS_RULE: Any = optx.ClassicalTrustRegion(
@@ -36,7 +36,6 @@ _RADIUS_RULE: Any = optx.ClassicalTrustRegion(
 )
 _MAX_CG_STEPS = 100
 _MAX_TRIALS = 60
-_SLOW, _MISSED, _FADE = 0.001, 0.2, 0.7
 _CAUTIOUS, _NEGLIGIBLE = 0.04, 1e-8
 _EXCELLENT, _LEAP = 0.01, 4.0
 
@@ -71,7 +70,7 @@ class _State(eqx.Module):
     scale: Vector
     radius: Scalar
     move: _Move
-    curvature: Float[Array, "n n"] | None
+    curvature: Curvature | None
 
 
 class _Trial(eqx.Module):
@@ -111,13 +110,10 @@ class TrustRegion(Tracked):
         first = state.work.evaluations == 0
         model, curvature = _with_secant(problem, y, model, state)
         free = problem.free(y, model.gradient)
-        gradient, hessian = (
-            jnp.where(free, model.gradient, 0),
-            restrict(model.hessian, free),
-        )
-        newton, found = problem.solve(
-            problem.factorise(hessian), hessian, -gradient, ESTIMATE_RTOL
-        )
+        gradient = jnp.where(free, model.gradient, 0)
+        hessian = restrict(model.hessian, free)
+        factors = problem.factorise(hessian)
+        newton, found = problem.solve(factors, hessian, -gradient, ESTIMATE_RTOL)
         exact = max_norm(gradient) == 0
         newton = jnp.where(exact, 0, newton)
         correction = stop_gradient(jnp.where(found | exact, newton, jnp.nan))
@@ -264,33 +260,18 @@ def _reviewed(radius: Scalar, move: _Move, gradient: Vector, scale: Vector) -> S
 
 def _with_secant(
     problem: Any, y: Vector, model: Quadratic, state: _State
-) -> tuple[Quadratic, Array | None]:
-    """Add the curvature that Gauss-Newton misses, if that is slowing a fit down.
-
-    This is the update of Dennis, Gay and Welsch (1981), which serves only while the
-    objective falls slowly (Fletcher and Xu, 1987).
-    """
-    if state.curvature is None or model.hessian.dense is None:
+) -> tuple[Quadratic, Curvature | None]:
+    if state.curvature is None:
         return model, None
-    y, objective, gradient, gram = stop_gradient(
-        (y, model.objective, model.gradient, model.hessian.dense)
+    curvature = missed_curvature(
+        state.curvature,
+        model,
+        problem.accuracy,
+        step=state.move.step,
+        gradient=state.move.gradient,
+        correction=state.correction,
     )
-    step, change = state.move.step, gradient - state.move.gradient
-    missed, bend = change - matmul(gram, step), dot(step, change)
-    sizing = jnp.abs(dot(step, missed) / dot(step, matmul(state.curvature, step)))
-    curvature = jnp.fmin(sizing, 1) * state.curvature
-    error, v = missed - matmul(curvature, step), change / bend
-    curvature += jnp.outer(error, v) + jnp.outer(v, error - dot(error, step) * v)
-
-    # In a long valley, where the residual has far to fall, Gauss-Newton does better.
-    slow = jnp.abs(dot(state.move.gradient, state.correction)) < _SLOW * objective
-    needed = slow & (jnp.abs(dot(step, missed)) > _MISSED * bend) & (bend > 0)
-    curvature = jnp.where(needed & all_finite(curvature), curvature, 0)
-    # Over a step this short, the change in the gradient may be noise. The old estimate
-    # must fade, since a wrong one keeps the steps short.
-    short = max_ratio(step, problem.accuracy.size(y)) < 0.1 * problem.accuracy.noise_level
-    curvature = jnp.where(short, _FADE * state.curvature, curvature)
-    hessian = Operator.of_matrix(model.hessian.dense + curvature, y)
+    hessian = Operator.of_matrix(model.hessian.matrix() + curvature, y)
     return Quadratic(model.objective, model.gradient, hessian), curvature
 
 
