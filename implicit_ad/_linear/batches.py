@@ -4,18 +4,17 @@ There are two reasons to. jaxlib splits a large batch of LAPACK calls over its t
 pool, and blocks a thread of that pool while it waits, so that as many such calls at once
 as there are cores never return. And on a CPU, a tiny solve is quicker as one kernel that
 stays in the cache and stops when it is done, than as many passes over the whole batch.
+Such a kernel uses one core: XLA runs several of them in turn, so splitting gains nothing.
 """
 
 import enum
 import functools
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from .._core.context import spanned
@@ -31,8 +30,6 @@ from .._core.unstable import Primitive, ad, batching, eval_jaxpr, lowering_targe
 
 # A shorter batch gains too little from a kernel.
 _MIN_KERNEL_BATCH = 64
-# Each kernel is compiled separately.
-_MAX_KERNELS, _MIN_MEMBERS_PER_CORE, _MIN_LONG_MEMBERS_PER_CORE = 4, 2000, 250
 
 
 class Loop(enum.Enum):
@@ -41,8 +38,6 @@ class Loop(enum.Enum):
     ALWAYS = enum.auto()
     ON_ONE_CPU = enum.auto()
     AS_ONE_KERNEL = enum.auto()
-    # The same, for a program so long that fewer members are worth a core.
-    AS_ONE_LONG_KERNEL = enum.auto()
 
 
 def in_turn(
@@ -67,7 +62,7 @@ def per_member(fn: Callable[[], PyTree], backend: Any, *, long: bool = False) ->
     traced = trace(lambda _: fn(), None)
     if not fits_one_kernel(without_small_products(traced.program.jaxpr)):
         return traced()
-    return _bind(traced, (), Loop.AS_ONE_LONG_KERNEL if long else Loop.AS_ONE_KERNEL)
+    return _bind(traced, (), Loop.AS_ONE_KERNEL)
 
 
 def _bind(traced: Traced, others: tuple, loop: Loop) -> PyTree:
@@ -94,37 +89,21 @@ def _run(*inputs: Any, jaxpr: Any, own: int, levels: tuple, loop: Loop) -> list:
     return jax.lax.map(member, [x if flag else None for x, flag in pairs])
 
 
-def _run_in_kernels(*inputs: Any, levels: tuple, per_core: int, **params: Any) -> list:
-    """A long batch goes to several kernels, which XLA runs on as many cores."""
-    size = len(inputs[levels[0].index(True)])
-    count = max(1, min(_MAX_KERNELS, os.cpu_count() or 1, size // per_core))
-    run = functools.partial(_run, levels=levels, loop=Loop.ALWAYS, **params)
-
-    def piece(i: int) -> list:
-        part = slice(i * size // count, (i + 1) * size // count)
-        xs = [x[part] if flag else x for x, flag in zip(inputs, levels[0], strict=True)]
-        return one_kernel(lambda: run(*xs))
-
-    return [jnp.concatenate(xs) for xs in zip(*map(piece, range(count)), strict=True)]
-
-
 def _lower(ctx: Any, *inputs: Any, jaxpr: Any, loop: Loop, **params: Any) -> Any:
     platforms, alone, exported = lowering_target(ctx)
-    one_cpu = platforms == ("cpu",) and alone
-    members = math.prod(ctx.avals_out[0].shape[: len(params["levels"])])
-    kernel = loop in (Loop.AS_ONE_KERNEL, Loop.AS_ONE_LONG_KERNEL)
-    kernel &= one_cpu and not exported
-    if kernel and not params["levels"]:
+    one_cpu, levels = platforms == ("cpu",) and alone, params["levels"]
+    members = math.prod(ctx.avals_out[0].shape[: len(levels)])
+    worthwhile = not levels or members >= _MIN_KERNEL_BATCH
+    kernel = loop is Loop.AS_ONE_KERNEL and one_cpu and not exported and worthwhile
+    if kernel:
         jaxpr = without_small_products(jaxpr)
-        run: Any = lambda *xs: one_kernel(lambda: eval_jaxpr(jaxpr, (), *xs))
-    elif kernel and members >= _MIN_KERNEL_BATCH:
-        jaxpr = without_small_products(jaxpr)
-        long = loop is Loop.AS_ONE_LONG_KERNEL
-        per_core = _MIN_LONG_MEMBERS_PER_CORE if long else _MIN_MEMBERS_PER_CORE
-        run = functools.partial(_run_in_kernels, jaxpr=jaxpr, per_core=per_core, **params)
-    else:
-        loop = Loop.ALWAYS if loop is Loop.ON_ONE_CPU and one_cpu else loop
-        run = functools.partial(_run, jaxpr=jaxpr, loop=loop, **params)
+    if kernel or (loop is Loop.ON_ONE_CPU and one_cpu):
+        loop = Loop.ALWAYS
+
+    def run(*xs: Any) -> list:
+        call = lambda: _run(*xs, jaxpr=jaxpr, loop=loop, **params)
+        return one_kernel(call) if kernel else call()
+
     return mlir.lower_fun(run, multiple_results=True)(ctx, *inputs)
 
 
