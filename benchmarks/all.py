@@ -1,11 +1,17 @@
-"""Every workload, each in a process of its own. The manual quotes what this prints.
+"""Every workload, each in a process of its own. The manual quotes the final table.
 
 python benchmarks/all.py
 """
 
+import json
+import os
 import pathlib
 import subprocess
 import sys
+import tempfile
+
+from summary import ROWS
+from timing import print_table
 
 WORKLOADS = [
     "stiff.py",
@@ -27,11 +33,23 @@ WORKLOADS = [
     "thresholds.py",
 ]
 
-if __name__ == "__main__":
+
+def main():
     failed = []
-    for workload in WORKLOADS:
-        print(f"\n## {workload}\n", flush=True)
-        command = [sys.executable, *workload.split()]
-        if subprocess.run(command, cwd=pathlib.Path(__file__).parent).returncode:
-            failed.append(workload)
+    with tempfile.NamedTemporaryFile("r") as rows:
+        options = {
+            "cwd": pathlib.Path(__file__).parent,
+            "env": os.environ | {ROWS: rows.name},
+        }
+        for workload in WORKLOADS:
+            print(f"\n## {workload}\n", flush=True)
+            if subprocess.run([sys.executable, *workload.split()], **options).returncode:
+                failed.append(workload)
+        if table := [json.loads(row) for row in rows]:
+            print("\n## Every race: warm times, with long first calls in brackets\n")
+            print_table(table)
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -5,6 +5,7 @@ import sys
 
 import jax
 import numpy as np
+from summary import record
 from timing import print_table, race
 
 
@@ -17,6 +18,7 @@ def relative_error(found, exact) -> float:
 def compare(title, runs, exact, rounds=15):
     """Race `runs`, each of which returns a gradient. One is named "ours"."""
     timings = race(runs, rounds)
+    record(title, timings)
     print(f"\n{title}\n")
     print_table(
         [

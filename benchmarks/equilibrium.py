@@ -51,11 +51,12 @@ def layer(batch=128, width=256):
         timings = race(peers, rounds=5)
         sound = [k for k in peers if relative_error(timings[k].result, exact) <= 1e-3]
         best = min(sound, key=lambda name: timings[name].warm)
+        print(f"The fastest that is accurate to 1e-3: {best}")
         runs = {
             "ours": gradient(lambda w: iad.fixed_point(fn, z0, w).value, w),
-            best: peer(*settings[list(peers).index(best)]),
+            "JAXopt Anderson, BiCGStab": peer(*settings[list(peers).index(best)]),
         }
-        compare(f"z = tanh(z W + x), {batch} by {width}, float32", runs, exact)
+        compare(f"Equilibrium layer, {batch} × {width}", runs, exact)
 
 
 def memory(n=1_000_000):

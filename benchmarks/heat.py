@@ -46,7 +46,10 @@ def with_diffrax(u0, k):
 
 if __name__ == "__main__":
     tight = ours(iad.Rodas5P(1e-10, 1e-12))
-    runs = {"ours": gradient(ours(), 1000), "Diffrax": gradient(with_diffrax, 1000)}
+    runs = {
+        "ours": gradient(ours(), 1000),
+        "Diffrax Kvaerno5": gradient(with_diffrax, 1000),
+    }
     compare("Heat equation, 1,000 unknowns", runs, gradient(tight, 1000)(), rounds=1)
     sizes = race({"small": runs["ours"], "large": gradient(ours(), 10_000)}, rounds=5)
     error = relative_error(sizes["large"].result, gradient(tight, 10_000)())

@@ -78,7 +78,7 @@ def run_bratu(m=256):
     )
     peers = {f"Optimistix, CG to {t}": gradient(with_cg(t), lam) for t in (1e-6, 1e-10)}
     exact = (adjoint * np.exp(u)).reshape(m, m)
-    compare(f"Bratu, {m} x {m}", {"ours": ours, **peers}, exact, rounds=5)
+    compare(f"Bratu, {m}²", {"ours": ours, **peers}, exact, rounds=5)
 
 
 def conductances(log_k, m):
@@ -121,7 +121,7 @@ def run_contrast(m=128):
         "SciPy Newton": with_scipy,
         "SciPy Newton, MMD order": lambda: with_scipy(permc_spec="MMD_AT_PLUS_A"),
     }
-    compare(f"High contrast, {m} x {m}", runs, with_scipy(), rounds=5)
+    compare(f"High-contrast diffusion, {m}²", runs, with_scipy(), rounds=5)
 
 
 if __name__ == "__main__":

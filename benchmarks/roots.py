@@ -37,7 +37,6 @@ def run_batch(count=10_000, sizes=(3, 8)):
         runs = {}
         for name, library, solver in [
             ("ours", iad, iad.Robust(1e-10, 1e-10)),
-            ("ours, Newton", iad, iad.Newton(1e-10, 1e-10)),
             ("Optimistix Newton", optx, optx.Newton(1e-10, 1e-10)),
         ]:
 
@@ -49,7 +48,7 @@ def run_batch(count=10_000, sizes=(3, 8)):
         y = jax.vmap(solve)(p)
         transposed = np.swapaxes(jax.vmap(jax.jacfwd(fn))(y, p), 1, 2)
         exact = np.linalg.solve(transposed, 2 * y[..., None])[..., 0]
-        compare(f"{count:,} systems of {n} unknowns", runs, exact)
+        compare(f"{count:,} roots of {n} unknowns", runs, exact)
 
 
 def run_dense(n=500):
@@ -68,12 +67,14 @@ def run_dense(n=500):
     runs = {
         "ours": gradient(lambda args: iad.root_find(fn, zero, args).value, args),
         "Optimistix Newton": gradient(optimistix(), args),
-        "with GMRES": gradient(optimistix(linear_solver=lx.GMRES(1e-9, 1e-9)), args),
+        "Optimistix Newton, GMRES": gradient(
+            optimistix(linear_solver=lx.GMRES(1e-9, 1e-9)), args
+        ),
     }
     y = np.asarray(optimistix()(args))
     slope = 1 - y**2
     in_p = slope * np.linalg.solve((np.eye(n) - slope[:, None] * w).T, 2 * y)
-    compare(f"y = tanh(W y + p), {n} unknowns", runs, (np.outer(in_p, y), in_p))
+    compare(f"Dense root, {n} unknowns", runs, (np.outer(in_p, y), in_p))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from stiff_problems import HIRES, POLLU, ROBER, StiffProblem
+from summary import record
 from timing import once, print_table, race
 
 import implicit_ad as iad
@@ -21,6 +22,12 @@ import implicit_ad as iad
 PROBLEMS = {"ROBER": dataclasses.replace(ROBER, end=1e5), "HIRES": HIRES, "POLLU": POLLU}
 TOLERANCES = 10 ** -np.arange(2, 12.1, 0.5)
 TARGET = 1e-6
+SHOWN = {
+    "Rodas5P": "ours",
+    "Diffrax": "Diffrax Kvaerno5",
+    "CVODES adjoint": "CVODES adjoint",
+    "Kvaerno5": "ours, Kvaerno5",
+}
 
 
 def our_loss(problem: StiffProblem, stepper: type = iad.Rodas5P, **options) -> Callable:
@@ -109,11 +116,14 @@ def compare(name: str, problem: StiffProblem) -> tuple[list[dict], dict[str, flo
     first = {}
     for side in ("Rodas5P", "Kvaerno5", "Diffrax"):
         jax.clear_caches()
-        first[side] = f"{once(sides[side](1e-6))[0]:.1f}"
+        first[side] = once(sides[side](1e-6))[0]
     # The peers must reach the target against this too, which checks it.
     reference = np.asarray(sides["Rodas5P"](1e-11)()[1])
     chosen = {side: loosest(at, reference) for side, at in sides.items()}
     times = race({side: sides[side](x[0]) for side, x in chosen.items() if x}, rounds=31)
+    for side, seconds in first.items():
+        times[side].first = seconds
+    record(name, {SHOWN[side]: t for side, t in times.items() if side in SHOWN})
     ratios = {side: times["Diffrax"].warm / t.warm for side, t in times.items()}
     rows = [
         {
@@ -123,7 +133,7 @@ def compare(name: str, problem: StiffProblem) -> tuple[list[dict], dict[str, flo
             "Gradient error": f"{x[1]:.0e}" if x else "",
             "Warm, ms": f"{1e3 * times[side].warm:.2f}" if x else "",
             "Against Diffrax": f"{ratios[side]:.1f}x" if x else "",
-            "First call, s": first.get(side, ""),
+            "First call, s": f"{first[side]:.1f}" if side in first else "",
         }
         for side, x in chosen.items()
     ]

@@ -27,7 +27,7 @@ def main():
     runs = {name: at(loosest(at, reference)[0]) for name, at in runs.items()}
     jax.clear_caches()
     gradients = {name: lambda run=run: run()[1] for name, run in runs.items()}
-    compare("1,000 Robertson systems", gradients, reference, rounds=5)
+    compare("1,000 ROBER systems", gradients, reference, rounds=5)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import tensorflow as tf
+from summary import record
 from timing import print_table, race
 
 from implicit_ad.adapters.tensorflow import from_tf, to_tf
@@ -39,7 +40,7 @@ def main():
     cases = {
         "to_tf, eager": (same, outward(same, to_tf(in_jax))),
         "to_tf, tf.function": (graph, outward(graph, to_tf(in_jax))),
-        "portable, jit_compile": (
+        "portable to_tf, jit_compile": (
             compiled,
             outward(compiled, to_tf(in_jax, portable=True)),
         ),
@@ -51,6 +52,7 @@ def main():
         runs = {"ours": lambda: step(argument), "native": lambda: peer(x)}  # noqa: B023
         ours, theirs = race(runs, ROUNDS).values()
         np.testing.assert_allclose(ours.result[1], theirs.result[1], rtol=1e-12)
+        record(name, {"ours": ours, "native TensorFlow": theirs})
         rows.append(
             {
                 "Call": name,

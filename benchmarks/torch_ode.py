@@ -54,7 +54,7 @@ def stiff():
         "ours, Torch field": in_torch(odeint, "rodas5p", 1e-6),
         "torchdiffeq dopri5": in_torch(torchdiffeq.odeint, "dopri5", 1e-6),
     }
-    title = "Robertson's kinetics to t = 2: gradient of log y[0] in the log rates"
+    title = "ROBER to t = 2, from Torch"
     compare(title, runs, in_jax(1e-12)(), rounds=3)
 
 
@@ -83,7 +83,7 @@ def neural():
         "ours, Torch field": in_torch(odeint, 1e-6),
         "torchdiffeq dopri5": with_tolerance(1e-7),
     }
-    title = "A neural ODE, 64 states of 16 with 64 hidden units: gradient in the weights"
+    title = "Neural ODE, 64 × 16, from Torch"
     compare(title, runs, with_tolerance(1e-12)(), rounds=9)
 
 

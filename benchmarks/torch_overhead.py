@@ -10,7 +10,8 @@ import timeit
 
 import jax.numpy as jnp
 import torch
-from timing import print_table
+from summary import record
+from timing import Timing, print_table
 
 from implicit_ad.adapters.torch import to_torch
 
@@ -33,6 +34,10 @@ def main():
         for name, run in runs.items():
             seconds[name].append(timeit.timeit(run, number=CALLS) / CALLS)
     medians = {name: statistics.median(times) for name, times in seconds.items()}
+    ours, native = (
+        Timing(0, medians[name], None) for name in ("to_torch", "native Torch")
+    )
+    record("to_torch", {"ours": ours, "native Torch": native})
     print("sin(x) * sum(x^2) on 8 floats, forward and backward\n")
     print_table(
         [
