@@ -96,7 +96,9 @@ def check_derivatives(
     """Check the derivatives of `fn` at `x`, along a fixed pseudo-random line.
 
     Each mode that `fn` has is compared with extrapolated finite differences, and forward
-    mode with reverse mode. The Taylor remainders show the same thing as a slope.
+    mode with reverse mode. The Taylor remainders show the same thing as a slope. Each
+    entry of `x` moves in proportion to its size, so check one that is far smaller than
+    its natural scale by itself.
 
     Args:
         fn: A function from a pytree to a pytree, real or complex.
@@ -201,8 +203,13 @@ def _differentiate(values: np.ndarray, noise: float) -> tuple[float, float]:
     errors = np.maximum(change[:-1], change[1:]) + noise / _STEPS[2:-1]
     if np.isnan(errors).all():
         return np.nan, np.nan
-    best = np.nanargmin(errors)
-    return float(better[best + 1]), float(errors[best])
+    # Long steps may agree only because they all clear a narrow feature.
+    estimates = better[1:-1]
+    sharp = errors < 0.01 * np.abs(estimates)
+    differs = np.abs(estimates[:, None] - estimates) > 0.1 * np.abs(estimates)
+    overruled = np.triu(sharp & differs).any(axis=1)
+    best = np.nanargmin(np.where(overruled, np.nan, errors))
+    return float(estimates[best]), float(errors[best])
 
 
 def _compare(

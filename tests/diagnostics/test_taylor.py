@@ -39,6 +39,12 @@ def test_a_planted_wrong_rule_is_caught(factors, orders):
     np.testing.assert_allclose(check.orders, orders, atol=0.2)
 
 
+def test_a_feature_far_narrower_than_its_position_is_resolved():
+    peak = lambda x: jnp.exp(-((x - 6563) ** 2))
+    assert iad.check_derivatives(peak, 6563.5).ok
+    assert not iad.check_derivatives(lambda x: peak(jax.lax.stop_gradient(x)), 6563.5).ok
+
+
 def test_a_function_with_only_reverse_mode_is_checked_in_that():
     def square_with(slope):
         square = jax.custom_vjp(jnp.square)
