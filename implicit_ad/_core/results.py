@@ -87,7 +87,8 @@ MESSAGES = {
     ),
     Code.unconverged_derivative: (
         "The linear solve for the derivative did not converge, and the Jacobian may be "
-        f"singular. Try another `linear_solver`. {_KRYLOV_ADVICE}"
+        "singular. For a minimum or a fit, try float64, or unknowns that are less "
+        f"correlated. Otherwise try another `linear_solver`. {_KRYLOV_ADVICE}"
     ),
     Code.bad_settings: (
         "A setting is out of range. Use tolerances that are not negative, and a `dt`, "

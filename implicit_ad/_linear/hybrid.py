@@ -62,6 +62,7 @@ class Hybrid(Backend):
     def _if_needed(self, matvec: Matvec, needed: Flag, b: Vector) -> tuple[Vector, Flag]:
         def solve() -> tuple[Vector, Flag]:
             dense = self.reserve.factorise(Operator(matvec, b, ()))
-            return self.reserve.solve(dense, matvec, b)[0], ~dense.singular
+            x, ok = self.reserve.solve(dense, matvec, b)
+            return x, ok & ~dense.singular
 
         return jax.lax.cond(unvmap_any(needed), solve, lambda: (b, needed))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core.layout import Layout, as_arrays
+from .._core.mistakes import calling
 from .._core.tracing import Traced, trace
 from .._core.trees import stop_gradient
 from .._core.vectors import Vector
@@ -31,10 +32,12 @@ def convert(preconditioner: Callable, system: System) -> Traced:
         fn, args = params
         if system.stepper:
             t, y, shift = point
-            linear = fn(t, layout.unflatten(y), args, shift)
+            given = {"t": t, "y": layout.unflatten(y), "args": args, "shift": shift}
         else:
             (y,) = point
-            linear = fn(layout.unflatten(y), args)
+            given = {"y": layout.unflatten(y), "args": args}
+        with calling(fn, "preconditioner", *given):
+            linear = fn(*given.values())
         if not callable(linear):
             raise TypeError(
                 "`preconditioner` must return a linear function that approximates the "

@@ -93,9 +93,10 @@ class UnrolledAdjoint(AbstractNonlinearAdjoint):
     """Differentiates the solver's steps, in every mode.
 
     This is approximate: it is the derivative of the iterate, which also depends on `y0`,
-    and no tolerance covers it. Step lengths count as constants. Reverse mode stores the
-    solver's state `max_steps` times. It refuses solvers whose steps say nothing of the
-    derivative: `External`, `Brent`, and Optimistix's that use only function values.
+    and no tolerance covers it. After a warm start there may be too few steps for it to
+    converge. Step lengths count as constants. Reverse mode stores the solver's state
+    `max_steps` times. It refuses solvers whose steps say nothing of the derivative:
+    `External`, `Brent`, and Optimistix's that use only function values.
 
     Example:
         ```python
@@ -122,7 +123,8 @@ class NeumannAdjoint(AbstractNonlinearAdjoint):
 
     `G` is the Jacobian of the map: `fn` for a fixed point, and otherwise `y` less the
     residual. This is approximate, in every mode: the error is about the map's rate of
-    contraction to the power `terms`. A series that plainly diverges is a failure.
+    contraction to the power `terms`. A series whose terms grow a hundredfold is a
+    failure.
 
     Args:
         terms: How many terms to keep. One gives Jacobian-free backpropagation.
@@ -149,7 +151,7 @@ class PhantomAdjoint(AbstractNonlinearAdjoint):
     It is the derivative of `steps` damped iterations from the solution,
     `y <- (1 - damping) * y + damping * fn(y)`, with none of them stored. This is
     approximate, in every mode, and tends to the exact derivative as `steps` grows if
-    those iterations converge. If they plainly diverge, that is a failure.
+    those iterations converge. If their steps grow a hundredfold, that is a failure.
 
     Args:
         steps: How many iterations.

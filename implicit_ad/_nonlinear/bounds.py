@@ -29,6 +29,11 @@ class Box(eqx.Module):
                 "`bounds` must be a pair `(lower, upper)`, each a scalar, a pytree like "
                 f"`y0` or None, but is {bounds!r}."
             )
+        if layout.treedef.num_nodes == 1 and _is_pair_for_each(bounds):
+            raise ValueError(
+                f"`bounds` must be `(lower, upper)`, but {bounds!r} looks like a pair "
+                "for each unknown. Give one array of lower bounds and one of upper."
+            )
         if any(dtype.kind == "c" for dtype in layout.dtypes):
             raise ValueError(
                 "`bounds` need real unknowns. Split complex ones into their real and "
@@ -56,6 +61,13 @@ class Box(eqx.Module):
         below = (y <= self.lower + margin) & (gradient > 0)
         above = (y >= self.upper - margin) & (gradient < 0)
         return below | ((self.lower == self.upper) & ~above), above
+
+
+def _is_pair_for_each(bounds: Any) -> bool:
+    """Whether it is written as for SciPy's `minimize`, with two unknowns."""
+    plain = lambda side: all(isinstance(x, int | float | None) for x in side)
+    pairs = all(isinstance(x, tuple) and len(x) == 2 and plain(x) for x in bounds)
+    return pairs and (isinstance(bounds, list) or bounds[0] == bounds[1])
 
 
 def _side(bound: PyTree, missing: float, layout: Layout) -> Vector:

@@ -7,10 +7,12 @@ of `fn` or at a singular root, so a few nearby residuals tell those cases apart.
 """
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from .._core.noise import irregular
+from .._core.trees import when
 from .._core.vectors import (
     Flag,
     Scalar,
@@ -38,6 +40,7 @@ class Verdict(eqx.Module):
     Attributes:
         ok: The point is a solution, to the tolerance or to rounding.
         ok_if_stalled: It is one to within plausible noise in `fn`.
+        located: A Newton correction, from a residual that is not zero, puts it near one.
         error: The estimated error over the allowed one; infinite if there is none.
         residual_norm: The largest residual.
         evaluations: The calls to `fn` that the check made.
@@ -45,6 +48,7 @@ class Verdict(eqx.Module):
 
     ok: Flag
     ok_if_stalled: Flag
+    located: Flag
     error: Scalar
     residual_norm: Scalar
     evaluations: Array
@@ -67,14 +71,14 @@ def check(problem: Problem, y: Vector, correction: Vector, slack: float) -> Verd
 
     sound = all_finite(y) & all_finite(samples.here) & ~_has_decayed(problem, samples)
     if problem.minimises:
-        sound &= ~_descends(samples.outward - samples.here, nudge)
-        sound &= ~_descends(samples.inward - samples.here, -nudge)
+        sound &= ~_falls_away(problem, y, nudge, samples)
     rounded = _is_rounding(problem, samples, singular=error == jnp.inf)
     ok = sound & (((error <= 1) & samples.rises) | rounded)
     near = max_ratio(correction, accuracy.noisy(y)) <= 1
     crosses = near & (error > 1) & (error < jnp.inf) & _changes_sign(problem, samples)
     residual_norm = max_norm(samples.here)
-    return Verdict(ok, ok | (sound & crosses), error, residual_norm, evaluations)
+    located = near & (residual_norm > 0)
+    return Verdict(ok, ok | (sound & crosses), located, error, residual_norm, evaluations)
 
 
 def _has_decayed(problem: Problem, samples: Samples) -> Flag:
@@ -88,8 +92,24 @@ def _has_decayed(problem: Problem, samples: Samples) -> Flag:
     return any_of(samples.flat & (edge < faint)) & ~emerged
 
 
-def _descends(gradient_change: Vector, step: Vector) -> Flag:
-    """The objective curves down along `step`, so this stationary point is no minimum."""
+def _falls_away(problem: Problem, y: Vector, nudge: Vector, samples: Samples) -> Flag:
+    """The objective curves down on either side, so this stationary point is no minimum.
+
+    It does so past the rim of a narrow basin too, but is higher there.
+    """
+    changes = samples.outward - samples.here, samples.inward - samples.here
+    down = jnp.stack([_curves_down(changes[0], nudge), _curves_down(changes[1], -nudge)])
+
+    def no_higher() -> Flag:
+        merit = lambda side: problem.merit(problem.clip(y + side * nudge))
+        merits = jax.lax.map(merit, jnp.array([0, 1, -1], y.dtype))
+        blur = problem.accuracy.noise_level**1.5 * jnp.abs(merits[0])
+        return jnp.any(down & ~(merits[1:] > merits[0] + blur))
+
+    return when(down.any(), no_higher, jnp.array(False))
+
+
+def _curves_down(gradient_change: Vector, step: Vector) -> Flag:
     terms = dot(jnp.abs(gradient_change), jnp.abs(step))
     return dot(gradient_change, step) < -0.1 * terms
 

@@ -1,6 +1,7 @@
 """The one loop that drives every solver on every kind of problem."""
 
 import dataclasses
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -9,8 +10,9 @@ from jaxtyping import Array, Int, PyTree
 
 from .._core.results import Code, first_failure
 from .._core.trees import select, when
-from .._core.vectors import Flag, Scalar, Vector, all_finite, max_norm
+from .._core.vectors import Flag, Scalar, Vector, all_finite
 from .check import Verdict, check
+from .hindsight import has_grown, look_back
 from .problem import Problem
 from .solvers.base import AbstractNonlinearSolver, Status
 
@@ -62,7 +64,7 @@ def iterate(
     status = solver._status(problem, y0, state)
     best = _Best(y0, jnp.where(jnp.isnan(status.merit), jnp.inf, status.merit), zero)
     nothing = jnp.array(jnp.inf, y0.dtype)
-    verdict = Verdict(no, no, nothing, nothing, zero)
+    verdict = Verdict(no, no, no, nothing, nothing, zero)
     start = _Round(
         _Iteration(y0, state, status, best, zero, no), verdict, zero, zero, no, no
     )
@@ -113,7 +115,7 @@ def _next_round(
 def _step(
     problem: Problem, solver: AbstractNonlinearSolver, it: _Iteration
 ) -> _Iteration:
-    y, state, done = solver.step(problem, it.y, it.state)
+    y, state, done = _well_formed(solver.step(problem, it.y, it.state), it.y)
     y, steps = problem.clip(y), it.steps + 1
     status = solver._status(problem, y, state)
     finite = all_finite(y)
@@ -124,22 +126,35 @@ def _step(
     return _Iteration(y, state, status, best, steps, jnp.asarray(done, bool))
 
 
+def _well_formed(out: Any, y: Vector) -> tuple[Vector, PyTree, Flag]:
+    """What a solver's `step` returned, which a user may have written."""
+    triple = isinstance(out, tuple) and len(out) == 3
+    if not (triple and jnp.shape(out[0]) == y.shape and jnp.ndim(out[2]) == 0):
+        raise TypeError(
+            f"A solver's `step` must return `(y, state, done)`: a vector of {y.size} "
+            f"entries, any state, and one boolean. It returned {eqx.tree_pformat(out)}."
+        )
+    return out
+
+
 def _conclude(
     problem: Problem, solver: AbstractNonlinearSolver, y0: Vector, end: _Round
 ) -> Outcome:
     it, verdict = end.iteration, end.verdict
     solved = verdict.ok | (end.stalled & verdict.ok_if_stalled)
     last = _Best(it.y, it.status.merit, it.steps)
-    answer, residual_norm, sound_start = when(
-        ~solved | solver._takes_correction,
-        lambda: _compared_with_start(problem, y0, select(solved, last, it.best), solved),
-        (last, verdict.residual_norm, jnp.array(True)),
+    suspect = solved & ~verdict.located & has_grown(y0, it.y)
+    answer, residual_norm, sound_start, ran_away = when(
+        ~solved | suspect | solver._takes_correction,
+        lambda: _reviewed(problem, y0, select(solved, last, it.best), solved, suspect),
+        (last, verdict.residual_norm, jnp.array(True), jnp.array(False)),
     )
     given_up = it.status.code != Code.success
     specific = given_up & ~jnp.isin(it.status.code, jnp.array(_SYMPTOMS, jnp.int32))
     code = first_failure(
         (~problem.accuracy.tolerance.valid, Code.bad_settings),
         (False if problem.box is None else ~problem.box.valid, Code.bad_bounds),
+        (ran_away, Code.diverged),
         (solved, Code.success),
         (specific, it.status.code),
         (~sound_start, Code.nonfinite_start),
@@ -157,17 +172,16 @@ def _conclude(
     return Outcome(answer.y, code, answer.step, stats)
 
 
-def _compared_with_start(
-    problem: Problem, y0: Vector, answer: _Best, solved: Flag
-) -> tuple[_Best, Scalar, Flag]:
-    """`answer` or a better `y0`, its residual, and whether `y0` was a sound start."""
-    measure = lambda y: (problem.merit(y), max_norm(problem.residual(y)))
-    merits, residuals = jax.lax.map(measure, jnp.stack([y0, answer.y]))
-    sound = all_finite(y0) & jnp.isfinite(merits[0]) & jnp.isfinite(residuals[0])
-    start = _Best(y0, merits[0], jnp.int32(0)), residuals[0]
-    better = sound & ~solved & (merits[0] < merits[1])
-    best, residual_norm = select(better, start, (answer, residuals[1]))
-    return best, residual_norm, sound
+def _reviewed(
+    problem: Problem, y0: Vector, answer: _Best, solved: Flag, suspect: Flag
+) -> tuple[_Best, Scalar, Flag, Flag]:
+    """`answer` or a better `y0`, its residual, and the two flags of `Hindsight`."""
+    seen = look_back(problem, y0, answer.y, suspect)
+    start = _Best(y0, seen.merits[0], jnp.int32(0)), seen.residual_norms[0]
+    better = (~solved | seen.ran_away) & (seen.merits[0] < seen.merits[1])
+    end = answer, seen.residual_norms[1]
+    best, residual_norm = select(seen.sound_start & better, start, end)
+    return best, residual_norm, seen.sound_start, seen.ran_away
 
 
 def replay(

@@ -18,6 +18,7 @@ from .._core.vectors import Vector
 from .._linear.backend import Backend, System
 from .._linear.batches import per_member
 from .._linear.choice import choose
+from .._linear.refinement import refined
 from .accuracy import Accuracy
 from .adjoints import AbstractNonlinearAdjoint, ImplicitAdjoint, Run
 from .bounds import Box
@@ -80,8 +81,9 @@ def solve(
     system = System(unbounded.residual, y, layout, args)
     backends = _backends(solver, adjoint, system, options.accept_unconverged)
     problem = kind(traced, accuracy, box, backends[0], layout, adjoint.unrolls)
+    derivative = refined(backends[1]) if kind.minimises else backends[1]
     settings = int(options.max_steps), options.has_aux, options.accept_unconverged
-    plan = _Plan(solver, adjoint, backends[1], *settings, on_failure)
+    plan = _Plan(solver, adjoint, derivative, *settings, on_failure)
     frozen, solver, guess = stop_gradient((problem, solver, y))
     outcome = _iterate(frozen, solver, guess, plan.max_steps)
     y, aux = _differentiable(problem, y, outcome, plan)

@@ -86,6 +86,12 @@ def test_unrolling_a_converged_solve_is_nearly_exact(name, mode):
     assert_mode_matches(mode, root, exact, 11.0, rtol=1e-6)
 
 
+def test_unrolling_newton_is_exact_even_from_the_root_itself():
+    options = {"adjoint": iad.UnrolledAdjoint(), "max_steps": 4}
+    root = lambda p: iad.root_find(lambda y, p: y**2 - p, 3.0, p, **options).value
+    np.testing.assert_allclose(jax.jacfwd(root)(9.0), 1 / 6)
+
+
 @pytest.mark.parametrize("solver", [iad.Brent(), iad.External(lambda y0, p: y0)])
 def test_unrolling_refuses_steps_that_have_no_derivative(solver):
     with pytest.raises(ValueError, match="cannot differentiate the steps"):

@@ -10,6 +10,16 @@ import implicit_ad as iad
 from tests.nonlinear.cubic import POSED, cubic
 
 same = lambda y, _: y
+total = lambda y, _: y.sum()
+PRECONDITIONED = iad.Newton(linear_solver=iad.Krylov(preconditioner=lambda v: v))
+
+
+class Forgetful(iad.AbstractNonlinearSolver):
+    def init(self, problem, y):
+        return None
+
+    def step(self, problem, y, state):
+        return y, state
 
 
 @pytest.mark.parametrize(
@@ -27,6 +37,16 @@ same = lambda y, _: y
         (iad.root_find, same, 1.0, {"has_aux": True}, "must return a pair"),
         (iad.root_find, same, 1.0, {"bounds": 0.0}, "must be a pair"),
         (iad.root_find, same, np.ones(2), {"bounds": (np.ones(3), 2)}, "like `y0`"),
+        (iad.minimise, total, np.ones(2), {"bounds": [(0, 1), (2, 3)]}, "each unknown"),
+        (iad.minimise, total, np.ones(2), {"bounds": ((0, None),) * 2}, "each unknown"),
+        (iad.root_find, same, 1.0, {"solver": Forgetful()}, r"`\(y, state, done\)`"),
+        (
+            iad.root_find,
+            same,
+            1.0,
+            {"solver": PRECONDITIONED},
+            r"preconditioner\(y, args",
+        ),
         (iad.root_find, same, 1j, {"bounds": (0, 1)}, "real unknowns"),
         (iad.root_find, same, 1.0, {"solver": iad.Brent()}, "needs a bracket"),
         (iad.root_find, same, np.ones(2), {"solver": iad.Brent()}, "one real scalar"),

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optimistix as optx
 import pytest
+import scipy.linalg
 
 import implicit_ad as iad
 
@@ -164,6 +165,30 @@ def test_a_solution_that_is_not_isolated_is_ok(solve, fn):
     np.testing.assert_allclose(solve(fn, np.array([0.2, 3.0])).value.sum(), 1.1, 1e-9)
 
 
+@pytest.mark.parametrize(
+    ("solve", "dtype"),
+    [
+        (iad.minimise, np.float64),
+        (iad.minimise, np.float32),
+        (iad.fixed_point, np.float64),
+    ],
+)
+def test_a_network_is_solved_only_if_its_load_balances(solve, dtype):
+    energy = lambda y, a: y @ a[0] @ y / 2 - a[1] @ y
+    relaxed = lambda y, a: y - (a[0] @ y - a[1]) / 10
+    fn = energy if solve is iad.minimise else relaxed
+    run = jax.jit(lambda a: solve(fn, np.zeros(5, dtype), a, throw=False))
+    for seed in range(10):
+        random = np.random.default_rng(seed)
+        links, load = random.uniform(size=(5, 5)), random.uniform(size=5)
+        laplacian = np.diag((links + links.T).sum(1)) - links - links.T
+        assert not run((laplacian.astype(dtype), load.astype(dtype))).ok
+        load -= load.mean()
+        sol = run((laplacian.astype(dtype), load.astype(dtype)))
+        assert sol.ok, sol.result
+        np.testing.assert_allclose(laplacian @ sol.value, load, atol=1e-4)
+
+
 MINIMA = {
     "quartic": (lambda y: y**4, 1.0, 0.0),
     "offset": (lambda y: 1e12 + (y - 3) ** 2 + (y - 3) ** 4, 1.0, 3.0),
@@ -174,6 +199,9 @@ MINIMA = {
     "hinge": (lambda y: jnp.maximum(1 - y, 0) ** 2, 3.0, 3.0),
     "far": (lambda y: (y - 1e12) ** 2, 1.0, 1e12),
     "edge of the domain": (lambda y: y - 1e-6 * jnp.log(y), 5.0, 1e-6),
+    "infinite slope on the way": (lambda y: y - jnp.sqrt(y), 2.0, 0.25),
+    "infinite curvature on the way": (lambda y: y**1.5 - 0.15 * y, 2.0, 0.01),
+    "narrow and far": (lambda y: -jnp.exp(-((y - 2.5e6) ** 2)), 2.5e6 + 0.3, 2.5e6),
 }
 NOT_MINIMA = {
     "line": (lambda y: y, 1.0),
@@ -222,6 +250,28 @@ def test_a_solver_that_stops_early_is_sent_back_to_work():
     plain = optx.FixedPointIteration(1e-6, 1e-6)
     sol = iad.fixed_point(lambda y, _: 0.99 * y + 0.01, 0.0, solver=plain, max_steps=9999)
     np.testing.assert_allclose(sol.value, 1, rtol=2e-5)
+
+
+def test_a_map_that_converges_only_after_a_long_rise_is_solved():
+    # The Riccati equation of a double integrator with a short time step.
+    a, b, eye = np.array([[1, 0.01], [0, 1]]), np.array([[5e-5], [0.01]]), np.eye(2)
+    gain = lambda p: b.T @ p @ a / (1 + b.T @ p @ b)
+    sol = iad.fixed_point(
+        lambda p, _: eye + a.T @ p @ (a - b @ gain(p)), eye, max_steps=5000
+    )
+    exact = scipy.linalg.solve_discrete_are(a, b, eye, np.eye(1))
+    np.testing.assert_allclose(sol.value, exact, rtol=1e-8)
+
+
+@pytest.mark.parametrize(("dtype", "terms"), [(np.float32, 6), (np.float64, 12)])
+def test_a_fits_derivative_does_not_square_its_condition_number(dtype, terms):
+    t = np.linspace(0, 1, 50)
+    design = np.vander(t, terms).astype(dtype)
+    fit = lambda b: iad.least_squares(lambda x, b: design @ x - b, 0 * b[:terms], b).value
+    found = jax.jacrev(fit)((np.sin(3 * t) + 0.01 * np.cos(99 * t)).astype(dtype))
+    exact = np.linalg.pinv(np.float64(design))
+    allowed = np.linalg.cond(design) * np.finfo(dtype).eps * np.abs(exact).max()
+    np.testing.assert_allclose(found, exact, atol=allowed)
 
 
 def test_a_slow_mode_among_many_fast_ones_converges_too():

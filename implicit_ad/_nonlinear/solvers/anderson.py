@@ -200,8 +200,8 @@ class Anderson(Tracked):
         done |= near & (idle >= _PATIENCE_IN_NOISE) & (state.stage != _Stage.plain)
         blown = point.merit > _BLOW_UP * state.start.merit
         lost = blown | ((idle >= _PATIENCE) & (state.stage == _Stage.guarded))
-        # The later stages may wander for long, but not for ever.
-        lost |= idle >= 3 * _PATIENCE
+        # Plain iteration may converge after any length of time without progress.
+        lost |= (idle >= 3 * _PATIENCE) & (near | (state.stage == _Stage.free))
         restart = lost & ~done & (state.stage < _Stage.free)
         code = first_failure((lost & ~restart & ~done, Code.diverged))
 

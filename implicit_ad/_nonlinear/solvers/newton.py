@@ -93,7 +93,9 @@ def newton_step(
     """
     factors, exact = problem.factorise(jacobian), max_norm(value) == 0
     newton, found = problem.solve(factors, jacobian, -value, state.forcing)
-    newton = jnp.where(exact, 0, newton)
+    # At an exact root the step is zero, but its derivative still corrects the iterate's.
+    kept = exact & found & all_finite(newton) & problem.unrolled
+    newton = jnp.where(exact & ~kept, 0, newton)
     usable = all_finite(newton) & ~(factors.singular & ~exact)
     turned, direction = detour or (jnp.array(False), newton)
     direction = jnp.where(turned, direction, jnp.where(usable, newton, 0))
@@ -105,7 +107,9 @@ def newton_step(
     )
     start = stop_gradient((y, value, direction))
     end = backtrack(frozen, *start, correct=correct, undamped=undamped, monotone=turned)
-    y_next = problem.clip(y + end.fraction * direction) if problem.unrolled else end.y
+    y_next = end.y
+    if problem.unrolled:
+        y_next = problem.clip(y + jnp.where(kept, 1, end.fraction) * direction)
 
     estimate = end.direction if reuse else newton
     estimate = jnp.where(turned & (end.moves == 0), newton, estimate)

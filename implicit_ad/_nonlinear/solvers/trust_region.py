@@ -107,7 +107,6 @@ class TrustRegion(Tracked):
 
     def step(self, problem: Any, y: Vector, state: _State) -> tuple[Vector, _State, Flag]:
         model = problem.model(y)
-        first = state.work.evaluations == 0
         model, curvature = _with_secant(problem, y, model, state)
         free = problem.free(y, model.gradient)
         gradient = jnp.where(free, model.gradient, 0)
@@ -120,7 +119,8 @@ class TrustRegion(Tracked):
 
         frozen, at, gradient = stop_gradient((problem, y, gradient))
         progress = state.progress.update(frozen, at, correction, patience=5)
-        merit = stop_gradient(jnp.where(first, model.objective, state.status.merit))
+        known = state.status.merit < jnp.inf
+        merit = stop_gradient(jnp.where(known, state.status.merit, model.objective))
         local = Quadratic(merit, gradient, hessian.constant())
         whole = Quadratic(merit, stop_gradient(model.gradient), model.hessian.constant())
         scale, radius = _region(frozen, at, whole, state)
@@ -138,7 +138,13 @@ class TrustRegion(Tracked):
         )
         status, work = Status(trial.merit, code), state.work.plus(1 + trial.count, 1)
         rest = correction, scale, trial.radius, move, stop_gradient(curvature)
-        return y_next, _State(status, work, progress, *rest), done
+        onward = y_next, _State(status, work, progress, *rest)
+        smooth = all_finite(gradient) & (
+            hessian.dense is None or all_finite(hessian.dense)
+        )
+        back = ~smooth & ~done & jnp.isfinite(merit) & (max_norm(state.move.step) > 0)
+        y_next, state = select(back, _retreat(y, state), onward)
+        return y_next, state, done
 
     def _correction(self, problem: Any, y: Vector, state: _State) -> Vector:
         return state.correction
@@ -146,6 +152,20 @@ class TrustRegion(Tracked):
     def _resume(self, problem: Any, y: Vector, state: _State, error: Scalar) -> _State:
         status = Status(state.status.merit, jnp.int32(Code.not_a_solution))
         return dataclasses.replace(state, status=status)
+
+
+def _retreat(y: Vector, state: _State) -> tuple[Vector, _State]:
+    """Take back half of a step that has ended where the derivatives are not finite, as
+    they are at the edge of a square root's domain."""
+    step = state.move.step / 2
+    state = dataclasses.replace(
+        state,
+        status=Status.start(y),
+        work=state.work.plus(1, 1),
+        radius=length(state.scale * step) / 2,
+        move=dataclasses.replace(state.move, step=step, unseen=jnp.array(False)),
+    )
+    return y - step, state
 
 
 def _search(
