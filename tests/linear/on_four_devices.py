@@ -112,9 +112,8 @@ def run_ring(kind, problem):
         neighbours = coupling if kind is None else jax.shard_map(coupling, **specs)
 
     def solve(p, s):
-        return problem(
-            lambda u, p: s * u + u**3 - neighbours(u) - p, jnp.zeros_like(p), p
-        )
+        # On JAX 0.12 `zeros_like(p)` is not split, and `shard_map` would refuse it.
+        return problem(lambda u, p: s * u + u**3 - neighbours(u) - p, 0 * p, p)
 
     if kind is None:
         solve = jax.shard_map(solve, **specs | {"in_specs": (P("x"), P())})
