@@ -84,6 +84,10 @@ class Accuracy(eqx.Module):
         rounding = jnp.where(self.guess < rounding, rounding, 0)
         return self.allowed(y) + self.noise_level * self.size(y) + rounding
 
+    def blur(self, objective: Scalar) -> Scalar:
+        """The change in an objective that noise may hide."""
+        return self.noise_level**1.5 * jnp.abs(objective)
+
     def excess(self, y: Vector, error: Vector) -> Scalar:
         """The largest relative error among the unknowns that miss their aim, or zero."""
         aim = self.aim(y)

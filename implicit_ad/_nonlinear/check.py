@@ -103,7 +103,7 @@ def _falls_away(problem: Problem, y: Vector, nudge: Vector, samples: Samples) ->
     def no_higher() -> Flag:
         merit = lambda side: problem.merit(problem.clip(y + side * nudge))
         merits = jax.lax.map(merit, jnp.array([0, 1, -1], y.dtype))
-        blur = problem.accuracy.noise_level**1.5 * jnp.abs(merits[0])
+        blur = problem.accuracy.blur(merits[0])
         return jnp.any(down & ~(merits[1:] > merits[0] + blur))
 
     return when(down.any(), no_higher, jnp.array(False))

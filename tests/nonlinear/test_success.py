@@ -201,6 +201,7 @@ MINIMA = {
     "edge of the domain": (lambda y: y - 1e-6 * jnp.log(y), 5.0, 1e-6),
     "infinite slope on the way": (lambda y: y - jnp.sqrt(y), 2.0, 0.25),
     "infinite curvature on the way": (lambda y: y**1.5 - 0.15 * y, 2.0, 0.01),
+    "almost at an infinite slope": (lambda y: y - jnp.sqrt(y), 1.5 + 1e-15, 0.25),
     "narrow and far": (lambda y: -jnp.exp(-((y - 2.5e6) ** 2)), 2.5e6 + 0.3, 2.5e6),
 }
 NOT_MINIMA = {

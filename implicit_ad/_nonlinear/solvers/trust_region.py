@@ -118,9 +118,9 @@ class TrustRegion(Tracked):
         correction = stop_gradient(jnp.where(found | exact, newton, jnp.nan))
 
         frozen, at, gradient = stop_gradient((problem, y, gradient))
-        progress = state.progress.update(frozen, at, correction, patience=5)
         known = state.status.merit < jnp.inf
         merit = stop_gradient(jnp.where(known, state.status.merit, model.objective))
+        progress = _progress(frozen, at, merit, correction, state)
         local = Quadratic(merit, gradient, hessian.constant())
         whole = Quadratic(merit, stop_gradient(model.gradient), model.hessian.constant())
         scale, radius = _region(frozen, at, whole, state)
@@ -139,9 +139,9 @@ class TrustRegion(Tracked):
         status, work = Status(trial.merit, code), state.work.plus(1 + trial.count, 1)
         rest = correction, scale, trial.radius, move, stop_gradient(curvature)
         onward = y_next, _State(status, work, progress, *rest)
-        smooth = all_finite(gradient) & (
-            hessian.dense is None or all_finite(hessian.dense)
-        )
+        smooth = all_finite(gradient)
+        if hessian.dense is not None:
+            smooth &= all_finite(hessian.dense)
         back = ~smooth & ~done & jnp.isfinite(merit) & (max_norm(state.move.step) > 0)
         y_next, state = select(back, _retreat(y, state), onward)
         return y_next, state, done
@@ -152,6 +152,15 @@ class TrustRegion(Tracked):
     def _resume(self, problem: Any, y: Vector, state: _State, error: Scalar) -> _State:
         status = Status(state.status.merit, jnp.int32(Code.not_a_solution))
         return dataclasses.replace(state, status=status)
+
+
+def _progress(
+    problem: Any, y: Vector, merit: Scalar, correction: Vector, state: _State
+) -> Progress:
+    # A step that plainly lowered the objective is no noise, however short it was.
+    plain = -state.move.predicted > problem.accuracy.blur(merit)
+    progress = select(plain & ~state.move.unseen, Progress.start(y), state.progress)
+    return progress.update(problem, y, correction, patience=5)
 
 
 def _retreat(y: Vector, state: _State) -> tuple[Vector, _State]:
@@ -180,7 +189,7 @@ def _search(
     """Shrink the region until a step within it is accepted."""
     accuracy = problem.accuracy
     change = lambda step: dot(step, model.gradient + model.hessian.matvec(step) / 2)
-    blur = accuracy.noise_level**1.5 * jnp.abs(model.objective)
+    blur = accuracy.blur(model.objective)
 
     def attempt(last: _Trial) -> _Trial:
         intended = _step_within(problem, model, newton, scale, last.radius)
