@@ -93,8 +93,9 @@ def _lower(ctx: Any, *inputs: Any, jaxpr: Any, loop: Loop, **params: Any) -> Any
     platforms, alone, exported = lowering_target(ctx)
     one_cpu, levels = platforms == ("cpu",) and alone, params["levels"]
     members = math.prod(ctx.avals_out[0].shape[: len(levels)])
-    worthwhile = not levels or members >= _MIN_KERNEL_BATCH
-    kernel = loop is Loop.AS_ONE_KERNEL and one_cpu and not exported and worthwhile
+    # An exported batch may have a symbolic size, which cannot be compared.
+    kernel = loop is Loop.AS_ONE_KERNEL and one_cpu and not exported
+    kernel = kernel and (not levels or members >= _MIN_KERNEL_BATCH)
     if kernel:
         jaxpr = without_small_products(jaxpr)
     if kernel or (loop is Loop.ON_ONE_CPU and one_cpu):
