@@ -84,7 +84,7 @@ def any_of(mask: Bool[Array, " n"]) -> Flag:
 def zeros_after(x: Vector) -> Vector:
     """Zeros like `x`, to start a loop. Constant ones would be allocated, and hold their
     memory, from the start of the program."""
-    return jnp.where(jnp.isfinite(x), 0 * x, 0)
+    return jax.lax.stop_gradient(jnp.where(jnp.isfinite(x), 0 * x, 0))
 
 
 def nonzero_or_one(x: Array) -> Array:

@@ -52,7 +52,7 @@ class Equation(eqx.Module):
         """`mass - shift * J`, where `J` is the Jacobian of the field at `(t, y)`."""
         assert self.backend is not None, "Only an `implicit` stepper can factorise."
         matrix = stop_gradient(IterationMatrix(self, t, y, shift, None))
-        like = y.astype(jnp.result_type(shift))
+        like = matrix.y.astype(jnp.result_type(shift))
         operator = Operator(matrix.matvec, like, (matrix.t, matrix.y, matrix.shift))
         if self.backend.dense:
             operator = dataclasses.replace(operator, dense=matrix.dense())

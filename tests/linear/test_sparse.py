@@ -128,6 +128,30 @@ def test_a_stiff_gradient(stepper):
     np.testing.assert_allclose(jax.jit(jax.grad(end))(5.0), exact, rtol=1e-6)
 
 
+def test_broyden_unrolls_beside_a_sparse_solver():
+    matrix = laplacian_matrix(12).toarray()
+    solver = iad.Broyden(linear_solver=iad.SparseLU(matrix))
+    options = {"solver": solver, "adjoint": iad.UnrolledAdjoint(), "max_steps": 40}
+    fn = lambda y, p: 5 * y + laplacian(y) - p
+    root = lambda p: iad.root_find(fn, np.zeros(12), p, **options).value
+    exact = np.linalg.solve(5 * np.eye(12) + matrix, np.ones(12))
+    np.testing.assert_allclose(jax.jacfwd(root)(1.0), exact, rtol=1e-6)
+
+
+def test_a_large_stiff_gradient_needs_no_settings():
+    n = 300
+    field, y0 = lambda t, y, k: -k * laplacian(y), np.cos(np.arange(n) / 9)
+
+    def end(k):
+        sol = iad.odeint(field, y0, [0, 0.5, 1], k)
+        assert sol.stats["linear_solver"] == "sparse"
+        return sol.value[-1] @ y0
+
+    matrix = laplacian_matrix(n).toarray()
+    exact = -y0 @ matrix @ scipy.linalg.expm(-5 * matrix) @ y0
+    np.testing.assert_allclose(jax.jit(jax.grad(end))(5.0), exact, rtol=1e-6)
+
+
 @pytest.mark.parametrize("shape, dtype", [((50,), np.float32), ((M, M), np.float64)])
 def test_a_singular_matrix_fails_loudly(shape, dtype):
     # No flux leaves, so any constant can be added. Rounding hides the zero pivot.

@@ -112,7 +112,7 @@ class Broyden(Tracked):
         progress = state.progress.update(frozen, search.y, estimate, patience=8)
         stuck = ~progress.converged & (progress.stagnant | (fresh & ~moved))
         status = Status(search.merit, first_failure((stuck, Code.stalled)))
-        work = state.work.plus(search.trials + fresh, fresh & problem.backend.direct)
+        work = state.work.plus(search.trials + fresh, fresh & _factorises(problem))
         restart = ~moved | (inverse.count == _MEMORY) | ~all_finite(direction)
         state = _State(status, work, progress, value, direction, inverse, restart)
         return y_next, state, progress.converged
@@ -126,9 +126,14 @@ class Broyden(Tracked):
         return dataclasses.replace(state, status=status, restart=jnp.array(True))
 
 
+def _factorises(problem: Problem) -> bool:
+    # A solve on the host cannot be unrolled.
+    return problem.backend.dense or (problem.backend.direct and not problem.unrolled)
+
+
 def _first_guess(problem: Problem, y: Vector) -> Factors | Scalar:
     problem, y = stop_gradient((problem, y))
-    if problem.backend.direct:
+    if _factorises(problem):
         return problem.factorise(problem.linearise(y)[1])
     return inverse_slope(problem, y)
 
