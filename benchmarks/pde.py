@@ -60,8 +60,9 @@ def differences(m):
 def run_bratu(m=256):
     lam, zero = jnp.full((m, m), 5.0), jnp.zeros((m, m))
     ours = gradient(lambda lam: iad.root_find(bratu, zero, lam).value, lam)
-    first, _ = once(ours)
-    print(f"Our first call took {first:.1f} s and {peak_gigabytes():.2f} GB.")
+    once(ours)
+    print(f"Our first call peaked at {peak_gigabytes():.2f} GB.")
+    jax.clear_caches()
 
     def with_cg(rtol):
         cg, tags = lx.CG(rtol, rtol), frozenset([lx.positive_semidefinite_tag])

@@ -123,7 +123,7 @@ def compare(name: str, problem: StiffProblem) -> tuple[list[dict], dict[str, flo
     times = race({side: sides[side](x[0]) for side, x in chosen.items() if x}, rounds=31)
     for side, seconds in first.items():
         times[side].first = seconds
-    record(name, {SHOWN[side]: t for side, t in times.items() if side in SHOWN})
+    record(name, {shown: times[side] for side, shown in SHOWN.items() if side in times})
     ratios = {side: times["Diffrax"].warm / t.warm for side, t in times.items()}
     rows = [
         {

@@ -67,7 +67,7 @@ def main():
     exact = gradient(unrolled, torch.float64)()
     runs = {"ours": gradient(in_jax), "ours, Torch function": gradient(in_torch)}
     runs |= dict(loosest(solver, exact) for solver in ("fixed_point_iter", "anderson"))
-    compare(f"Equilibrium layer from Torch, {BATCH} × {WIDTH}", runs, exact, rounds=7)
+    compare(f"Equilibrium layer from Torch, {BATCH} × {WIDTH}", runs, exact, rounds=21)
 
 
 if __name__ == "__main__":
