@@ -36,6 +36,8 @@ _RADIUS_RULE: Any = optx.ClassicalTrustRegion(
 )
 _MAX_CG_STEPS = 100
 _MAX_TRIALS = 60
+# An ill-conditioned fit still gains digits over dozens of steps that noise hides.
+_MAX_UNSEEN = 64
 _CAUTIOUS, _NEGLIGIBLE = 0.04, 1e-8
 _EXCELLENT, _LEAP = 0.01, 4.0
 
@@ -60,7 +62,7 @@ class _State(eqx.Module):
     """Steps lie within `length(scale * step) <= radius`.
 
     `curvature` is the part of a dense fit's Hessian that Gauss-Newton leaves out, as
-    far as the steps have shown it.
+    far as the steps have shown it. `unseen` counts the steps whose gain noise has hidden.
     """
 
     status: Status
@@ -71,6 +73,7 @@ class _State(eqx.Module):
     radius: Scalar
     move: _Move
     curvature: Curvature | None
+    unseen: Int[Array, ""]
 
 
 class _Trial(eqx.Module):
@@ -103,6 +106,7 @@ class TrustRegion(Tracked):
             radius=zero,
             move=_Move(zeros, zeros, zero, jnp.array(False)),
             curvature=jnp.outer(zeros, zeros) if secant else None,
+            unseen=jnp.int32(0),
         )
 
     def step(self, problem: Any, y: Vector, state: _State) -> tuple[Vector, _State, Flag]:
@@ -137,21 +141,25 @@ class TrustRegion(Tracked):
             (~done & ~trial.accepted, Code.stalled),
         )
         status, work = Status(trial.merit, code), state.work.plus(1 + trial.count, 1)
-        rest = correction, scale, trial.radius, move, stop_gradient(curvature)
+        unseen = state.unseen + move.unseen
+        rest = correction, scale, trial.radius, move, stop_gradient(curvature), unseen
         onward = y_next, _State(status, work, progress, *rest)
         smooth = all_finite(gradient)
         if hessian.dense is not None:
             smooth &= all_finite(hessian.dense)
         back = ~smooth & ~done & jnp.isfinite(merit) & (max_norm(state.move.step) > 0)
         y_next, state = select(back, _retreat(y, state), onward)
-        return y_next, state, done
+        # If the minimum is not isolated, no correction shrinks: only the check can tell.
+        near = max_ratio(correction, frozen.accuracy.noisy(at)) <= 1
+        adrift = move.unseen & ~near & (unseen >= _MAX_UNSEEN)
+        return y_next, state, done | adrift
 
     def _correction(self, problem: Any, y: Vector, state: _State) -> Vector:
         return state.correction
 
     def _resume(self, problem: Any, y: Vector, state: _State, error: Scalar) -> _State:
-        status = Status(state.status.merit, jnp.int32(Code.not_a_solution))
-        return dataclasses.replace(state, status=status)
+        code = first_failure((state.progress.converged, Code.not_a_solution))
+        return dataclasses.replace(state, status=Status(state.status.merit, code))
 
 
 def _progress(
