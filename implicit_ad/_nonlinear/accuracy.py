@@ -9,7 +9,7 @@ import numpy as np
 
 from .._core.layout import Layout
 from .._core.tolerance import Tolerance
-from .._core.vectors import Scalar, Vector, max_norm, max_ratio
+from .._core.vectors import Flag, Scalar, Vector, max_norm, max_ratio
 
 # Relative errors, for float64 and float32, that noise in `fn` may force upon a solve.
 _NOISE = {"float64": 1e-5, "float32": 3e-3}
@@ -83,6 +83,10 @@ class Accuracy(eqx.Module):
         # A guess of rounding errors, left by an earlier solve, says nothing of the units.
         rounding = jnp.where(self.guess < rounding, rounding, 0)
         return self.allowed(y) + self.noise_level * self.size(y) + rounding
+
+    def within_noise(self, y: Vector, error: Vector) -> Flag:
+        """Whether noise could account for `error`. It cannot if that is NaN."""
+        return max_ratio(error, self.noisy(y)) <= 1
 
     def blur(self, objective: Scalar) -> Scalar:
         """The change in an objective that noise may hide."""

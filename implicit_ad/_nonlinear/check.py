@@ -74,7 +74,7 @@ def check(problem: Problem, y: Vector, correction: Vector, slack: float) -> Verd
         sound &= ~_falls_away(problem, y, nudge, samples)
     rounded = _is_rounding(problem, samples, singular=error == jnp.inf)
     ok = sound & (((error <= 1) & samples.rises) | rounded)
-    near = max_ratio(correction, accuracy.noisy(y)) <= 1
+    near = accuracy.within_noise(y, correction)
     crosses = near & (error > 1) & (error < jnp.inf) & _changes_sign(problem, samples)
     residual_norm = max_norm(samples.here)
     located = near & (residual_norm > 0)

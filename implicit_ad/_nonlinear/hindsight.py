@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core.noise import irregular
+from .._core.trees import put
 from .._core.vectors import Flag, Vector, all_finite, max_norm
 from .problem import Problem
 
@@ -54,11 +55,10 @@ def look_back(problem: Problem, y0: Vector, y: Vector, suspect: Flag) -> Hindsig
         inward = jnp.where(k == 0, 0, jnp.where(k == 2, 1, irregular(y)))
         point = jnp.where(k == 1, y0, problem.clip(y - nudge * inward * y))
         residual = problem.residual(point)
-        entered = lambda row, x: jnp.where(jnp.arange(4) == k, x, row)
         return _Seen(
-            entered(seen.merits, problem.merit(point)),
-            entered(seen.norms, max_norm(residual)),
-            entered(seen.changes, max_norm(residual - seen.residual)),
+            put(seen.merits, k, problem.merit(point)),
+            put(seen.norms, k, max_norm(residual)),
+            put(seen.changes, k, max_norm(residual - seen.residual)),
             jnp.where(k == 0, residual, seen.residual),
         )
 

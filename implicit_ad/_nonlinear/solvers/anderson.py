@@ -196,7 +196,7 @@ class Anderson(Tracked):
 
         improved = point.merit < state.lowest
         idle = jnp.where(improved, 0, state.idle + 1)
-        near = max_ratio(step, problem.accuracy.noisy(stop_gradient(point.y))) <= 1
+        near = problem.accuracy.within_noise(stop_gradient(point.y), step)
         done |= near & (idle >= _PATIENCE_IN_NOISE) & (state.stage != _Stage.plain)
         blown = point.merit > _BLOW_UP * state.start.merit
         lost = blown | ((idle >= _PATIENCE) & (state.stage == _Stage.guarded))

@@ -4,7 +4,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from ..._core.vectors import Flag, Scalar, Vector, all_finite, max_ratio
+from ..._core.vectors import Flag, Scalar, Vector, all_finite
 from ..problem import Problem
 
 # Newton's method cuts the error by more than this at a root of multiplicity below ten.
@@ -36,7 +36,7 @@ class Progress(eqx.Module):
     ) -> "Progress":
         finite = all_finite(error)
         excess = problem.accuracy.excess(y, error)
-        near = finite & (max_ratio(error, problem.accuracy.noisy(y)) <= 1)
+        near = finite & problem.accuracy.within_noise(y, error)
         improved = excess < _MIN_RATE * self.lowest
         lowest = jnp.where(near, jnp.where(improved, excess, self.lowest), jnp.inf)
         idle = jnp.where(near & ~improved, self.idle + 1, 0)

@@ -19,7 +19,6 @@ from ..._core.vectors import (
     all_finite,
     length,
     matmul,
-    max_ratio,
     nonzero_or_one,
 )
 from ..._linear.backend import Operator
@@ -145,7 +144,7 @@ def _supervised(
     halved = merit <= state.mark / 2
     idle = jnp.where(halved, 0, state.idle + 1)
     # At the level of noise no other method would do better.
-    near = max_ratio(state.newton.correction, problem.accuracy.noisy(y)) <= 1
+    near = problem.accuracy.within_noise(y, state.newton.correction)
     near &= all_finite(state.newton.correction)
     failing = ~near & ((code != Code.success) | (idle >= _PATIENCE))
     # Only the guess itself has to be in the domain of `fn`.

@@ -150,7 +150,7 @@ class TrustRegion(Tracked):
         back = ~smooth & ~done & jnp.isfinite(merit) & (max_norm(state.move.step) > 0)
         y_next, state = select(back, _retreat(y, state), onward)
         # If the minimum is not isolated, no correction shrinks: only the check can tell.
-        near = max_ratio(correction, frozen.accuracy.noisy(at)) <= 1
+        near = frozen.accuracy.within_noise(at, correction)
         adrift = move.unseen & ~near & (unseen >= _MAX_UNSEEN)
         return y_next, state, done | adrift
 
