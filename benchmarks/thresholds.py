@@ -11,8 +11,7 @@ from roots import cubic_batch, gradient
 from timing import print_table, race
 
 import implicit_ad as iad
-from implicit_ad._linear.dense import DenseLU
-from implicit_ad._linear.tiny import Elimination
+from implicit_ad._linear.dense import DenseLU, Elimination
 
 
 def batch(n, solver):

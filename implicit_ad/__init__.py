@@ -1,6 +1,6 @@
 """Differentiate through roots, fixed points, fits, stiff ODEs and DAEs."""
 
-from ._core.custom_jvp import fixed_custom_jvp
+from ._compile.custom_jvp import fixed_custom_jvp
 from ._core.solution import Solution
 from ._diagnostics.adjoints import compare_adjoints
 from ._diagnostics.taylor import check_derivatives
@@ -21,8 +21,7 @@ from ._nonlinear.solvers.base import AbstractNonlinearSolver
 from ._nonlinear.solvers.brent import Brent
 from ._nonlinear.solvers.broyden import Broyden
 from ._nonlinear.solvers.external import External
-from ._nonlinear.solvers.newton import Newton
-from ._nonlinear.solvers.robust import Robust
+from ._nonlinear.solvers.newton import Newton, Robust
 from ._ode.adjoints.base import AbstractODEAdjoint
 from ._ode.adjoints.continuous import BacksolveAdjoint, InterpolatingAdjoint
 from ._ode.adjoints.discrete import DiscreteAdjoint

@@ -9,19 +9,26 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from ._core.custom_jvp import fixed_custom_jvp
+from ._compile.calls import one_kernel
+from ._compile.custom_jvp import fixed_custom_jvp
+from ._compile.sharding import on_any_mesh
+from ._compile.tracing import Traced, trace
+from ._compile.trees import partial_jvp, stop_gradient, without_zeros
 from ._core.failure import OnFailure, differentiate_if, raise_on
 from ._core.layout import Layout, as_arrays
-from ._core.masking import undefined_derivative
 from ._core.results import Code, first_failure
-from ._core.sharding import on_any_mesh
-from ._core.tracing import Traced, trace
-from ._core.trees import partial_jvp, stop_gradient, without_zeros
+from ._core.reverse_rules import with_forward_mode
 from ._core.vectors import Flag, Vector, everywhere
-from ._linear.backend import Backend, Operator, System, linear_solve
-from ._linear.batches import per_member
+from ._linear.backend import (
+    Backend,
+    Matvec,
+    Operator,
+    System,
+    differentiable_solve,
+    linear_solve,
+)
 from ._linear.choice import choose
-from ._linear.regularity import factorise_at_root
+from ._linear.regularity import AtRoot, correction_at
 
 
 def implicit_jvp(
@@ -99,7 +106,9 @@ def _with_derivative(
 
     rewrite = trace(flat_rewrite, (fn, args), y)
     backend = choose(linear_solver, System(rewrite, y, layout, args))
-    attach = lambda inputs: _root((on_failure, inputs[0]), *inputs[1:])
+    if not backend.stepper:
+        rewrite = with_forward_mode(rewrite)
+    attach = lambda inputs: root_of(Rule(inputs[0], on_failure), *inputs[1:])
     if ok is None:
         return layout.unflatten(attach((backend, y, rewrite)))
     code = first_failure((~everywhere(ok), Code.primal_failed))
@@ -112,44 +121,57 @@ def _with_derivative(
     return layout.unflatten(on_failure.report(code, y))
 
 
+class Rule(eqx.Module):
+    """How to differentiate a root.
+
+    Attributes:
+        correction: The Newton correction that is left, if the solver knows it.
+        linearise: Takes the place of `regularity.linearise`.
+    """
+
+    backend: Backend
+    on_failure: OnFailure = eqx.field(static=True)
+    correction: Vector | None = None
+    linearise: Callable | None = None
+
+
 @functools.partial(fixed_custom_jvp, nondiff_argnums=(0,))
-def _root(settings: tuple[OnFailure, Backend], y: Vector, fn: Traced) -> Vector:
+def root_of(rule: Rule, y: Vector, fn: Traced) -> Vector:
     """`y`, a root of `fn`, as a function of the arrays of `fn`."""
     return y
 
 
-def _root_jvp(
-    settings: tuple[OnFailure, Backend], primals: tuple, tangents: tuple
-) -> tuple[Vector, Vector]:
-    on_failure, backend = settings
-    fn: Traced = primals[1]
-    # Through `_root` again, so that higher derivatives see how the root moves.
-    y = _root(settings, *primals)
+@functools.partial(root_of.defjvp, symbolic_zeros=True)
+def _root_jvp(rule: Rule, primals: tuple, tangents: tuple) -> tuple[Vector, Vector]:
+    fn, backend = primals[1], rule.backend
+    # Through `root_of` again, so that higher derivatives see how the root moves.
+    y = root_of(rule, *primals)
     consts_dot = without_zeros(tangents[1].consts)
     if all(t is None for t in consts_dot):
         return y, jnp.zeros_like(y)
     _, fn_dot = partial_jvp(lambda c: fn.with_consts(c)(y), fn.consts, consts_dot)
     _, jacobian = Operator.jacobian(fn, y)
-
-    point = stop_gradient((fn, y))
+    frozen = stop_gradient((fn, y))
     if backend.stepper:
-        factors = backend.factorise(Operator.jacobian(*point)[1])
+        factors = backend.factorise(Operator.jacobian(*frozen)[1])
         return y, linear_solve(backend, factors, jacobian.matvec, -fn_dot)
-    factors, singular = per_member(lambda: factorise_at_root(backend, *point), backend)
 
-    def finish(code: Array, x: Vector) -> Vector:
-        if on_failure is OnFailure.RAISE:
-            return raise_on(jnp.where(singular, Code.singular_derivative, code), x)
-        return jnp.where(singular, 0, jnp.where(code == Code.success, x, jnp.nan))
+    def prepare() -> AtRoot:
+        known = rule.correction
+        correction = correction_at(backend, *frozen) if known is None else known
+        return AtRoot.of(backend, *frozen, correction, rule.linearise)
 
-    y_dot = linear_solve(backend, factors, jacobian.matvec, -fn_dot, finish)
-    if on_failure is not OnFailure.RAISE:
-        mark = lambda consts: undefined_derivative(singular, consts, jnp.zeros_like(y))
-        y_dot += partial_jvp(mark, fn.consts, consts_dot)[1]
-    return y, y_dot
+    at_root = one_kernel(prepare, tiny=True) if backend.tiny else prepare()
 
+    def solve(matvec: Matvec, b: Vector, transpose: bool) -> Vector:
+        x, code = at_root.solve(backend, matvec, b, transpose)
+        if rule.on_failure is OnFailure.RAISE:
+            return raise_on(code, x)
+        # A cotangent of zero, from a member that is masked, must stay zero.
+        unused = transpose and everywhere(b == 0)
+        return jnp.where(unused, 0, jnp.where(code == Code.success, x, jnp.nan))
 
-_root.defjvp(_root_jvp, symbolic_zeros=True)
+    return y, differentiable_solve(solve, jacobian.matvec, -fn_dot)
 
 
 def _solve_without_derivative(

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from ._core.failure import OnFailure
 from ._core.solution import Solution
-from ._core.tracing import by_value
+from ._compile.jaxprs import by_value
 from ._nonlinear.api import fixed_point, least_squares, minimise, root_find
 from ._ode.odeint import odeint
 from ._ode.single_step import SingleStep

@@ -13,7 +13,7 @@ Frameworks see complex gradients in their own convention, the conjugate of JAX's
 both directions. No adapter conjugates.
 """
 
-from .._core.errors import guarded
+from .._compile.errors import guarded
 from .cache import Cache
 from .flatten import Outline, Spec, flatten, is_array, spec_of
 from .framework import Framework, Native

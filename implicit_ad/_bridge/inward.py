@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.context import quiet
-from .._core.trees import is_tracer
-from .._core.unstable import eval_context
+from .._compile.context import quiet
+from .._compile.trees import is_tracer
+from .._compile.unstable import eval_context
 from .cache import Cache
 from .flatten import Outline, Spec, flatten, is_array, spec_of
 from .foreign import Foreign

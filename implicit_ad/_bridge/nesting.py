@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._core.unstable import make_cpu_client
+from .._compile.unstable import make_cpu_client
 
 
 class _Running(threading.local):

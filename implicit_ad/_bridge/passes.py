@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from .._core.trees import is_key, is_tracer, replace
-from .._core.unstable import eval_jaxpr
+from .._compile.trees import is_key, is_tracer, replace
+from .._compile.unstable import eval_jaxpr
 from .flatten import Spec
 from .program import Indices, Program, conjugate
 

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.callback import direct_callback
-from .._core.errors import hold
-from .._core.trees import replace
-from .._core.unstable import Primitive, ShapedArray, ad, batching, eval_context, mlir
+from .._compile.callback import direct_callback
+from .._compile.errors import hold
+from .._compile.trees import replace
+from .._compile.unstable import Primitive, ShapedArray, ad, batching, eval_context, mlir
 from .foreign import Foreign
 from .nesting import running
 from .program import conjugate

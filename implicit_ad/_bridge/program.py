@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from .._core.errors import guarded
-from .._core.trees import replace
+from .._compile.errors import guarded
+from .._compile.trees import replace
 from .cache import Cache
 from .flatten import Spec, spec_of
 from .nesting import in_callback, run_nested

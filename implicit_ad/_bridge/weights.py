@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from .._core.trees import is_key
+from .._compile.trees import is_key
 from .flatten import flatten, is_array, spec_of
 
 _BUFFERS = jax.tree_util.GetAttrKey("buffers")

@@ -1,1 +1,1 @@
-"""What every solve shares: results, failure, tracing and pytree helpers."""
+"""What every solve shares: flat vectors, tolerances, results and failure."""

@@ -21,12 +21,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from .context import spanned
-from .devices import sum_over_span
+from .._compile.context import spanned
+from .._compile.devices import sum_over_span
 from .failure import OnFailure, raise_on
 from .results import Code, first_failure
-from .trees import stop_gradient
-from .unstable import Primitive, ShapedArray, ad, batching, mlir
+from .._compile.trees import stop_gradient
+from .._compile.unstable import Primitive, ShapedArray, ad, batching, mlir
 from .vectors import Flag, all_finite
 
 # One entry for each input, or for each output. `None` is zero.

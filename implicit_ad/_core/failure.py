@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
-from .context import quiet
+from .._compile.context import quiet
 from .masking import borrow, undefined_derivative
 from .results import MESSAGES, Code
-from .trees import is_inexact, is_tracer, stop_gradient
-from .unstable import unvmap_any
+from .._compile.trees import is_inexact, is_tracer, stop_gradient
+from .._compile.unstable import unvmap_any
 from .vectors import Flag
 
 
@@ -50,15 +50,21 @@ def raise_on(code: Int[Array, ""], tree: PyTree) -> PyTree:
         return tree
     # Tangents and cotangents go through `passed` as well, so that the check survives
     # in a program that returns only a derivative.
-    passed = eqx.branched_error_if(
-        jnp.array(True), code != Code.success, code, [MESSAGES[c] for c in Code]
-    )
+    passed = _one_unless(code)
 
     def after_check(x: Any) -> Any:
-        plain = is_inexact(x) or (eqx.is_array(x) and x.dtype == bool)
-        return jnp.where(passed, x, jnp.zeros_like(x)) if plain else x
+        if eqx.is_array(x) and x.dtype == bool:
+            return x & (passed == 1)
+        return x * passed.astype(x.dtype) if is_inexact(x) else x
 
     return jax.tree.map(after_check, tree)
+
+
+@jax.jit
+def _one_unless(code: Int[Array, ""]) -> Array:
+    """It raises or, where Equinox is set not to, is NaN."""
+    messages = [MESSAGES[c] for c in Code]
+    return eqx.branched_error_if(jnp.float32(1), code != Code.success, code, messages)
 
 
 def differentiate_if(

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from .mistakes import wrong_kind
-from .unstable import weak_float
+from .._compile.unstable import weak_float
 from .vectors import Vector
 
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from .custom_jvp import fixed_custom_jvp
-from .trees import floats, is_inexact, is_key, without_zeros
-from .unstable import Primitive, ShapedArray, ad, batching, mlir
+from .._compile.custom_jvp import fixed_custom_jvp
+from .._compile.trees import floats, is_inexact, is_key, without_zeros
+from .._compile.unstable import Primitive, ShapedArray, ad, batching, mlir
 from .vectors import Flag
 
 

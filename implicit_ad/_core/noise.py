@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .devices import place_in_span
+from .._compile.devices import place_in_span
 
 
 def noise(like: Array, seed: Any) -> Array:

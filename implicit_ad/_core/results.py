@@ -208,7 +208,8 @@ class Result(eqx.Module):
 
 def first_failure(*checks: tuple[Any, Any]) -> Int[Array, ""]:
     """The code of the first `(failed, code)` pair that failed, or else success."""
-    result = jnp.int32(Code.success)
+    cast = lambda code: np.int32(code) if isinstance(code, int) else jnp.int32(code)
+    result = cast(Code.success)
     for failed, code in reversed(checks):
-        result = jnp.where(failed, jnp.int32(code), result)
-    return result
+        result = jnp.where(failed, cast(code), result)
+    return jnp.asarray(result)

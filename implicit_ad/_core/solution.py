@@ -5,8 +5,10 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
+from .display import subplots
 from .results import Result
 
 
@@ -34,6 +36,32 @@ class EventRecord(eqx.Module):
     count: Int[Array, ""]
 
 
+class History(eqx.Module):
+    """A nonlinear solve after each of its steps, and then NaN up to `max_steps`.
+
+    Attributes:
+        residual_norm: As in `sol.stats`.
+        objective: That of a minimum, or else half the residuals' sum of squares.
+        step_norm: The largest change in any unknown.
+    """
+
+    residual_norm: Float[Array, " max_steps"]
+    objective: Float[Array, " max_steps"]
+    step_norm: Float[Array, " max_steps"]
+
+    def plot(self) -> Any:
+        """A Matplotlib figure (the `plot` extra). A batch has a line for each member."""
+        figure, axes = subplots(3, 11, 3.2, sharex=True)
+        for panel, (name, values) in zip(axes, vars(self).items(), strict=True):
+            lines = np.reshape(values, (-1, values.shape[-1])).T
+            panel.plot(np.arange(1, len(lines) + 1), lines, marker=".")
+            panel.set(xlabel="step", title=name.replace("_", " "))
+            panel.locator_params(axis="x", integer=True)
+            if (lines > 0).any() and not (lines < 0).any():
+                panel.set_yscale("log", nonpositive="mask")
+        return figure
+
+
 class Solution(eqx.Module):
     """The outcome of a solve.
 
@@ -51,6 +79,8 @@ class Solution(eqx.Module):
         event: Given `events`: `.t`, `.y` and `.index` of the one that ended the solve.
         records: For each event: `.t`, `.y` and `.count` of its first `record` firings.
         step_ts: Given `dense=True`: the start and the end of each step, then NaN.
+        history: Given `history=True`: `.residual_norm`, `.objective` and `.step_norm`
+            after each step of a nonlinear solve, and `.plot()`.
     """
 
     value: PyTree
@@ -62,6 +92,7 @@ class Solution(eqx.Module):
     records: tuple[EventRecord, ...] = ()
     step_ts: Float[Array, " steps"] | None = None
     _dense: Callable | None = None
+    history: History | None = None
 
     def __repr__(self) -> str:
         names = "value", "ok", "result", "stats", "aux", "event", "records"

@@ -1,12 +1,15 @@
 """Reductions over a solver's vectors. Every one that steers a solve goes through here."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact
 
-from .devices import max_over_span, place_in_span, sum_over_span
+from .._compile.devices import max_over_span, place_in_span, sum_over_span
 
 Vector = Inexact[Array, " n"]
 Scalar = Float[Array, ""]
@@ -22,6 +25,32 @@ def dot(a: Vector, b: Vector) -> Inexact[Array, ""]:
     return sum_over_span(jnp.sum(jnp.conj(a) * b))
 
 
+def dots(*pairs: tuple[Vector, Vector]) -> list[Inexact[Array, ""]]:
+    """The `dot` of each pair. Short ones share one pass, and one compiled kernel."""
+    if pairs[0][0].size > _MAX_FUSED_PRODUCT:
+        return [dot(a, b) for a, b in pairs]
+    terms = [jnp.conj(a) * b for a, b in pairs]
+    return [sum_over_span(x) for x in _reduce_together(terms, jax.lax.add)]
+
+
+def maxima(*vectors: Any) -> list[Scalar]:
+    """The largest magnitude in each, where NaN counts as infinite, in one pass.
+
+    They have no derivative.
+    """
+    sizes = [jax.lax.abs(x) for x in jax.lax.stop_gradient(vectors)]
+    sizes = [jnp.where(x == x, x, jnp.inf) for x in sizes]
+    return [max_over_span(x) for x in _reduce_together(sizes, jax.lax.max)]
+
+
+def _reduce_together(vectors: list[Array], combine: Callable) -> list[Array]:
+    def both(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
+        return list(map(combine, a, b))
+
+    zeros = [np.zeros((), x.dtype) for x in vectors]
+    return jax.lax.reduce(vectors, zeros, both, (0,))
+
+
 def max_norm(x: Vector) -> Scalar:
     """The largest magnitude, or NaN if any entry is."""
     # On the CPU, XLA's maximum of a large array skips NaN. Its sum does not.
@@ -29,28 +58,16 @@ def max_norm(x: Vector) -> Scalar:
     return jnp.where(jnp.isnan(total), jnp.nan, _largest(x))
 
 
-def max_ratio(x: Vector, scale: Scalar | Vector) -> Scalar:
-    """`max_norm(x / scale)`, for a positive `scale`."""
-    return max_norm(x / scale) if jnp.ndim(scale) else max_norm(x) / scale
-
-
 def norm(x: Vector) -> Scalar:
     """The 2-norm, for vectors whose squares neither overflow nor underflow."""
     return jnp.sqrt(dot(x, x).real)
 
 
-def length(x: Vector) -> Scalar:
-    """The 2-norm, for vectors of any size."""
-
-    def scaled() -> Scalar:
-        largest = nonzero_or_one(_largest(x))
-        return largest * norm(x / largest)
-
-    if not _is_long(x):
-        return scaled()
-    plain, limits = norm(x), jnp.finfo(x.dtype)
-    safe = (plain > limits.tiny**0.5 / limits.eps) & (plain < jnp.inf)
-    return jax.lax.cond(safe, lambda: plain, scaled)
+def length(x: Vector, largest: Scalar | None = None) -> Scalar:
+    """The 2-norm of a vector of any size, whose `largest` magnitude may be known."""
+    largest = maxima(x)[0] if largest is None else largest
+    unit = jnp.where((largest > 0) & (largest < jnp.inf), largest, 1)
+    return unit * norm(x / unit)
 
 
 def _is_long(x: Vector) -> bool:
@@ -75,10 +92,6 @@ def all_finite(x: Array) -> Flag:
 def everywhere(mask: Bool[Array, "..."]) -> Flag:
     here = jnp.all(mask)
     return here if place_in_span()[1] == 1 else sum_over_span((~here).astype(int)) == 0
-
-
-def any_of(mask: Bool[Array, " n"]) -> Flag:
-    return ~everywhere(~mask)
 
 
 def zeros_after(x: Vector) -> Vector:

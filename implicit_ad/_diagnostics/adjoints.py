@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from .._core.errors import guarded
-from .._core.trees import floats, with_floats
-from .display import subplots, table
+from .._compile.errors import guarded
+from .._compile.trees import floats, with_floats
+from .._core.display import subplots, table
 from .points import as_point
 
 _MAX_REPEATS, _MAX_SECONDS = 20, 1.0

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from .._core.trees import floats
+from .._compile.trees import floats
 
 
 def as_point(x: PyTree, name: str = "x") -> PyTree:

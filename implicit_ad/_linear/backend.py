@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -10,13 +11,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Inexact, PyTree
 
-from .._core.devices import with_plain_arrays
+from .._compile.devices import with_plain_arrays
 from .._core.layout import Layout
-from .._core.results import Code
 from .._core.vectors import Flag, Vector, matmul
 from .products import map_products
 
 Matvec = Callable[[Vector], Vector]
+
+# The relative residual of a solve whose result need only be of the right size.
+ROUGH = 0.03
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,11 +74,6 @@ class Operator:
         """The same Jacobian as a dense matrix, whose products do not call `fn`."""
         return Operator.of_matrix(self.matrix(), self.like)
 
-    def constant(self) -> "Operator":
-        """The same matrix, with no derivative."""
-        arrays = jax.lax.stop_gradient((self.like, self.point, self.dense))
-        return Operator(lambda v: jax.lax.stop_gradient(self.matvec(v)), *arrays)
-
     def matrix(self) -> Inexact[Array, "n n"]:
         """The dense matrix, by forward mode as in `jax.jacfwd`."""
         if self.dense is not None:
@@ -111,12 +109,25 @@ class Backend(eqx.Module):
     def factorise(self, operator: Operator) -> Factors:
         """The part of the work that all right-hand sides share."""
 
-    def certify(self, factors: Factors, operator: Operator) -> Factors:
-        """`factors`, after any costly test that the matrix is regular.
+    @property
+    def tiny(self) -> bool:
+        """Whether it is plain JAX on a few unknowns, which one kernel can hold."""
+        return self.name == "tiny"
+
+    def certify(self, factors: Factors) -> Factors:
+        """`factors`, after any costly test of them that the matrix is regular.
 
         A derivative needs that. A Newton step does not, as its result is checked.
         """
         return factors
+
+    def solve_at_root(
+        self, factors: Factors, matvec: Matvec, test: Vector, b: Vector, transpose: bool
+    ) -> tuple[Vector, Vector, Flag]:
+        """For a derivative: a rough solution for `test`, the solution for `b`, and whether
+        that can be trusted. An iterative solver makes both at one place in the program."""
+        z, _ = self.solve(factors, matvec, test, transpose=transpose, rtol=ROUGH)
+        return z, *self.solve(factors, matvec, b, transpose=transpose)
 
     @abc.abstractmethod
     def solve(
@@ -136,27 +147,20 @@ class Backend(eqx.Module):
         """
 
 
-def linear_solve(
-    backend: Backend,
-    factors: Factors,
-    matvec: Matvec,
-    b: Vector,
-    finish: Callable[[Array, Vector], Vector] | None = None,
-) -> Vector:
+def linear_solve(backend: Backend, factors: Factors, matvec: Matvec, b: Vector) -> Vector:
     """`x` such that `matvec(x) = b`, differentiable in every mode through `matvec`.
 
-    `finish(code, x)` sees the outcome of this solve and of each that its derivatives
-    make. By default, one that has not converged gives NaN.
+    It is NaN if this solve, or one that its derivatives make, does not converge.
     """
 
-    def solver(transpose: bool) -> Callable[[Matvec, Vector], Vector]:
-        def solve(matvec: Matvec, b: Vector) -> Vector:
-            x, ok = backend.solve(factors, matvec, b, transpose=transpose)
-            if finish is None:
-                return jnp.where(ok, x, jnp.nan)
-            return finish(jnp.where(ok, Code.success, Code.unconverged_derivative), x)
+    def solve(matvec: Matvec, b: Vector, transpose: bool) -> Vector:
+        x, ok = backend.solve(factors, matvec, b, transpose=transpose)
+        return jnp.where(ok, x, jnp.nan)
 
-        return solve
+    return differentiable_solve(solve, matvec, b)
 
-    matvec = with_plain_arrays(matvec, b)
-    return jax.lax.custom_linear_solve(matvec, b, solver(False), solver(True))
+
+def differentiable_solve(solve: Callable, matvec: Matvec, b: Vector) -> Vector:
+    """`solve(matvec, b, False)`, whose derivatives call `solve` too."""
+    forward, backward = (functools.partial(solve, transpose=t) for t in (False, True))
+    return jax.lax.custom_linear_solve(with_plain_arrays(matvec, b), b, forward, backward)

@@ -5,10 +5,10 @@ from typing import Any
 
 import lineax as lx
 
-from .._core.context import portable, spanned
+from .._compile.context import portable, spanned
 from .._core.mistakes import wrong_kind
 from .backend import Backend, System
-from .dense import DenseLU
+from .dense import DenseLU, Elimination
 from .hybrid import Hybrid
 from .inverse import MAX_INVERSE, Inverse
 from .krylov import Iterative, Krylov
@@ -18,7 +18,6 @@ from .sparse.detection import Limits, detect
 from .sparse.pattern import Pattern
 from .sparse.skeleton import Undetectable
 from .sparse.solver import Sparse, SparseLU, pattern_for
-from .tiny import Elimination
 
 _MAX_TINY = 8
 _MAX_DENSE = 256

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Inexact
 
-from .._core.vectors import Flag, Vector, max_norm, nonzero_or_one
+from .._core.vectors import Flag, Vector, matmul, maxima, nonzero_or_one
 from .backend import Backend, Factors, Matvec, Operator
-from .batches import in_turn
+from .._compile.calls import in_turn
+from .inverse import gauss_jordan
 
 Matrix = Inexact[Array, "n n"]
 
@@ -40,7 +41,7 @@ class Equilibrated(Backend):
             matrix * columns[None, :].astype(matrix.dtype)
         )
         floor = _SINGULAR_PIVOT * jnp.finfo(rows.dtype).eps * rows.size**0.5
-        singular = ~(max_norm(1 / pivots) * floor < 1)
+        singular = maxima(1 / pivots)[0] * floor >= 1
         scales = rows.astype(matrix.dtype), columns.astype(matrix.dtype)
         return Factors((decomposition, *scales), singular)
 
@@ -57,6 +58,20 @@ class Equilibrated(Backend):
         before, after = (columns, rows) if transpose else (rows, columns)
         x = after * self.substitute(decomposition, before * b, transpose)
         return x, jnp.array(True)
+
+
+class Elimination(Equilibrated):
+    """The inverse in plain JAX, for tiny systems and for programs without LAPACK."""
+
+    name = "tiny"
+
+    def decompose(self, matrix: Matrix) -> tuple[Any, Vector]:
+        inverse = gauss_jordan(matrix)
+        # The reciprocal of each pivot is among the sizes of the inverse's rows.
+        return inverse, 1 / jnp.abs(inverse).max(axis=1)
+
+    def substitute(self, decomposition: Any, b: Vector, transpose: bool) -> Vector:
+        return matmul(b, decomposition if transpose else decomposition.T)
 
 
 class DenseLU(Equilibrated):

@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
-from .._core.tracing import trace
-from .._core.unstable import unvmap_any
-from .._core.vectors import Flag, Vector, all_finite
+from .._compile.tracing import trace
+from .._compile.trees import when
+from .._core.vectors import Flag, Vector
 from .backend import Backend, Factors, Matvec, Operator, System
-from .batches import Loop, in_turn
+from .._compile.calls import in_turn
 from .krylov import Iterative, Krylov
 
 # The budget is about what the factorisation would cost.
@@ -39,11 +40,6 @@ class Hybrid(Backend):
     def factorise(self, operator: Operator) -> Factors:
         return self.iterative.factorise(operator)
 
-    def certify(self, factors: Factors, operator: Operator) -> Factors:
-        condition = self.iterative.condition(factors, operator, self.iterative.max_steps)
-        limit = _MAX_CONDITION[condition.dtype.name]
-        return self.iterative.distrust(factors, ~(condition < limit))
-
     def solve(
         self,
         factors: Factors,
@@ -54,15 +50,30 @@ class Hybrid(Backend):
         rtol: Any = None,
     ) -> tuple[Vector, Flag]:
         x, ok = self.iterative.solve(factors, matvec, b, transpose=transpose, rtol=rtol)
-        needed = ~ok & ~factors.singular & all_finite(b)
-        product = trace(lambda _, v: matvec(v), None, b)
-        exact, regular = in_turn(self._if_needed, product, needed, b, loop=Loop.ALWAYS)
-        return jnp.where(needed, exact, x), ok | (needed & regular)
+        xs, ok = self._redone(~ok & ~factors.singular, matvec, x[None], ok, b[None])
+        return xs[0], ok
 
-    def _if_needed(self, matvec: Matvec, needed: Flag, b: Vector) -> tuple[Vector, Flag]:
-        def solve() -> tuple[Vector, Flag]:
-            dense = self.reserve.factorise(Operator(matvec, b, ()))
-            x, ok = self.reserve.solve(dense, matvec, b)
-            return x, ok & ~dense.singular
+    def solve_at_root(
+        self, factors: Factors, matvec: Matvec, test: Vector, b: Vector, transpose: bool
+    ) -> tuple[Vector, Vector, Flag]:
+        steps = self.iterative.max_steps
+        xs, ok, gain = self.iterative.probed(factors, matvec, test, b, transpose, steps)
+        ok &= gain < _MAX_CONDITION[gain.dtype.name]
+        xs, ok = self._redone(~ok & ~factors.singular, matvec, xs, ok, jnp.stack([test, b]))
+        return xs[0], xs[1], ok
 
-        return jax.lax.cond(unvmap_any(needed), solve, lambda: (b, needed))
+    def _redone(
+        self, needed: Flag, matvec: Matvec, xs: Array, ok: Flag, bs: Array
+    ) -> tuple[Array, Flag]:
+        """`xs` and `ok` or, if `needed`, the reserve's for the right-hand sides `bs`."""
+
+        def member(matvec: Matvec, needed: Flag, xs: Array, ok: Flag, bs: Array) -> tuple:
+            def solve() -> tuple[Array, Flag]:
+                dense = self.reserve.factorise(Operator(matvec, bs[0], ()))
+                xs, oks = jax.vmap(lambda b: self.reserve.solve(dense, matvec, b))(bs)
+                return xs, oks[-1] & ~dense.singular
+
+            return when(needed, solve, (xs, ok))
+
+        product = trace(lambda _, v: matvec(v), None, bs[0])
+        return in_turn(member, product, needed, xs, ok, bs, everywhere=True)

@@ -1,4 +1,4 @@
-"""One cycle of GMRES or of conjugate gradients, from zero.
+"""One cycle of conjugate residuals or of conjugate gradients, from zero.
 
 Each loop runs for as long as any member of a batch needs it, and masks the others by
 hand. A loop with a flag for each member would copy its whole state at every step.
@@ -10,9 +10,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Inexact, Int
 
-from .._core.unstable import unvmap_any
-from .._core.vectors import Flag, Scalar, Vector, dot, nonzero_or_one, norm
+from .._compile.devices import place_in_span, sum_over_span
+from .._compile.trees import put, take
+from .._compile.unstable import unvmap_any
+from .._core.vectors import Flag, Scalar, Vector, dot, dots, matmul, norm
 from .backend import Matvec
+
+# How many vectors of the basis are projected out at once.
+_BLOCK = 8
+# A short basis slides for this many steps before the true residual is looked at.
+_MIN_CYCLE = 64
+# After a step that gains less of the squared residual than this, the residual is too
+# near the last one to extend the basis (Jiránek and Rozložník, 2010).
+_STAGNANT = 1e-4
 
 
 class Cycle(NamedTuple):
@@ -23,108 +33,74 @@ class Cycle(NamedTuple):
     steps: Int[Array, ""]
 
 
-class _Arnoldi(NamedTuple):
-    """`A V = V H`, with `H` reduced to a triangle by Givens rotations.
+class _Minimal(NamedTuple):
+    """`images` are orthonormal, and are the products with `directions`."""
 
-    Row `j` of `columns` is column `j` of that triangle, and `rhs` is the rotated
-    right-hand side.
-    """
-
-    j: Int[Array, ""]
-    basis: Inexact[Array, "m+1 n"]
-    columns: Inexact[Array, "m+1 m+1"]
-    rotations: Inexact[Array, "m+1 2"]
-    rhs: Inexact[Array, " m+1"]
+    x: Vector
+    residual: Vector
+    search: Vector
+    directions: Inexact[Array, "rows n"]
+    images: Inexact[Array, "rows n"]
     claimed: Scalar
+    count: Int[Array, ""]
     steps: Int[Array, ""]
     active: Flag
 
 
-def gmres(matvec: Matvec, b: Vector, target: Scalar, budget: Any, size: int) -> Cycle:
-    """Up to `size` steps of GMRES (Saad and Schultz, 1986), until `target` is met."""
-    length = norm(b).astype(b.dtype)
-    eps = jnp.finfo(b.dtype).eps
-    # Beyond this reduction the basis is no longer orthogonal, and a restart does better.
-    target = jnp.maximum(target, 8 * eps * length.real)
+def conjugate_residuals(
+    matvec: Matvec, b: Vector, target: Scalar, budget: Any, size: int
+) -> Cycle:
+    """Generalised conjugate residuals (Eisenstat, Elman and Schultz, 1983).
 
-    def step(state: _Arnoldi) -> _Arnoldi:
-        j = state.j
-        w, h = _orthogonalise(state.basis, matvec(state.basis[j]), j, state.rhs)
-        below = norm(w).astype(b.dtype)
-        h = _rotate(state.rotations, h, j)
-        pivot = jnp.hypot(jnp.abs(h[j]), below.real).astype(b.dtype)
-        # A pivot lost in rounding means that the matrix is singular on this space.
-        active = state.active & (pivot.real > eps * jnp.linalg.norm(h))
-        c, s = jnp.stack([h[j], below]) / nonzero_or_one(pivot)
-        rotated = jnp.stack([jnp.conj(c), -s]) * state.rhs[j]
-        rotated = jnp.where(active, rotated, 0)
-        claimed = jnp.where(active, jnp.abs(rotated[1]), state.claimed)
+    The iterates are those of GMRES until the basis holds `size` vectors. After that each
+    new vector replaces the oldest.
+    """
+    block, eps = min(size, _BLOCK), jnp.finfo(b.dtype).eps
+    blocks = -(-size // block)
+    longest = min(b.size * place_in_span()[1], max(size, _MIN_CYCLE))
+
+    def step(state: _Minimal) -> _Minimal:
+        def project(k: Any, pair: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
+            bases = [x.reshape(blocks, block, -1) for x in (state.directions, state.images)]
+            directions, images = take(bases, k)
+            overlap = sum_over_span(matmul(jnp.conj(images), pair[1]))
+            less = lambda v, rows: v - sum(overlap[i] * rows[i] for i in range(block))
+            return less(pair[0], directions), less(pair[1], images)
+
+        pair = state.search, matvec(state.search)
+        if blocks == 1:
+            direction, image = project(0, pair)
+        else:
+            filled = jnp.minimum(jax.lax.div(state.count + block - 1, jnp.int32(block)), blocks)
+            direction, image = jax.lax.fori_loop(jnp.int32(0), filled, project, pair)
+        r = state.residual
+        square, overlap, before = dots((image, image), (image, r), (r, r))
+        active = state.active & (square.real > 0) & jnp.isfinite(square)
+        unit = jnp.where(active, jax.lax.rsqrt(square), 0)
+        direction, image = (jnp.where(active, unit * v, 0) for v in (direction, image))
+        distance = jnp.where(active, unit * overlap, 0)
+        gain, residual = jnp.abs(distance) ** 2, r - distance * image
+        claimed = jnp.sqrt(jnp.maximum(before.real - gain, 4 * eps * before.real))
         steps = state.steps + state.active.astype(jnp.int32)
-        return _Arnoldi(
-            j + 1,
-            _set(state.basis, j + 1, jnp.where(active, w / nonzero_or_one(below), 0)),
-            _set(state.columns, j, jnp.where(active, _set(h, j, pivot), 0)),
-            _set(state.rotations, j, jnp.stack([c, s])),
-            jax.lax.dynamic_update_slice(state.rhs, rotated, (j,)),
+        slot = jax.lax.rem(state.count, jnp.int32(blocks * block))
+        return _Minimal(
+            state.x + distance * direction,
+            residual,
+            jnp.where(gain > _STAGNANT * before.real, residual, image),
+            *put((state.directions, state.images), slot, (direction, image)),
             claimed,
+            state.count + 1,
             steps,
-            active & (claimed > target) & (steps < budget),
+            active & (claimed > target) & (steps < jnp.minimum(budget, longest)),
         )
 
-    zeros = lambda *shape: jnp.zeros_like(length, shape=(size + 1, *shape))
-    first = b / nonzero_or_one(length)
-    start = _Arnoldi(
-        jnp.int32(0),
-        _set(jnp.zeros_like(b, shape=(size + 1, b.size)), jnp.int32(0), first),
-        zeros(size + 1),
-        zeros(2),
-        zeros().at[0].set(length),
-        length.real,
-        jnp.zeros_like(length, jnp.int32),
-        (length.real > target) & (budget > 0),
-    )
-    end = jax.lax.while_loop(lambda s: unvmap_any(s.active) & (s.j < size), step, start)
-    return Cycle(_combine(end, b), end.claimed, end.steps)
-
-
-def _set(array: Array, index: Array, value: Array) -> Array:
-    return jax.lax.dynamic_update_index_in_dim(array, value, index, 0)
-
-
-def _orthogonalise(basis: Array, w: Vector, j: Array, like: Array) -> tuple[Array, Array]:
-    """Modified Gram-Schmidt against rows 0 to `j`: what is left, and the coefficients."""
-
-    def remove(i: Array, carry: tuple[Vector, Array]) -> tuple[Vector, Array]:
-        w, h = carry
-        coefficient = dot(basis[i], w)
-        return w - coefficient * basis[i], _set(h, i, coefficient)
-
-    return jax.lax.fori_loop(jnp.int32(0), j + 1, remove, (w, jnp.zeros_like(like)))
-
-
-def _rotate(rotations: Array, h: Array, j: Array) -> Array:
-    """A new column of the Hessenberg matrix, after the first `j` rotations."""
-
-    def apply(i: Array, h: Array) -> Array:
-        (c, s), (upper, lower) = rotations[i], jax.lax.dynamic_slice(h, (i,), (2,))
-        pair = jnp.stack([jnp.conj(c) * upper + s * lower, c * lower - s * upper])
-        return jax.lax.dynamic_update_slice(h, pair, (i,))
-
-    return jax.lax.fori_loop(jnp.int32(0), j, apply, h)
-
-
-def _combine(state: _Arnoldi, like: Vector) -> Vector:
-    """The least-squares solution in the basis, by back substitution."""
-
-    def substitute(k: Array, carry: tuple[Vector, Array]) -> tuple[Vector, Array]:
-        x, rhs = carry
-        i = state.j - 1 - k
-        column = state.columns[i]
-        weight = jnp.where(column[i] == 0, 0, rhs[i] / nonzero_or_one(column[i]))
-        return x + weight * state.basis[i], rhs - weight * column
-
-    start = jnp.zeros_like(like), state.rhs
-    return jax.lax.fori_loop(jnp.int32(0), state.j, substitute, start)[0]
+    length, rows = norm(b), jnp.zeros_like(b, shape=(blocks * block, b.size))
+    # Beyond this reduction the recurrence is rounding, and a restart does better.
+    target = jnp.maximum(target, 8 * eps * length)
+    zero, active = jnp.int32(0), (length > target) & (budget > 0)
+    start = _Minimal(jnp.zeros_like(b), b, b, rows, rows, length, zero, zero, active)
+    end = jax.lax.while_loop(lambda s: unvmap_any(s.active), step, start)
+    return Cycle(end.x, end.claimed, end.steps)
 
 
 class _Conjugate(NamedTuple):

@@ -7,16 +7,19 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from .._core.devices import place_in_span
+from jaxtyping import Array
+
+from .._compile.devices import place_in_span
 from .._core.noise import noise
-from .._core.tracing import Traced
-from .._core.trees import is_tracer
-from .._core.vectors import Flag, Scalar, Vector, all_finite, max_norm, norm
+from .._compile.tracing import Traced
+from .._compile.trees import is_tracer
+from .._core.vectors import Flag, Scalar, Vector, all_finite, norm
 from . import preconditioner
-from .backend import Backend, Factors, Matvec, Operator, System
+from .backend import ROUGH, Backend, Factors, Matvec, Operator, System
 from .probes import Survey, survey
-from .restarts import Scaled, iterate
+from .restarts import Scaled, basis_size, iterate
 
 _DEFAULT_RTOL = {"float64": 1e-12, "float32": 1e-5}
 _STEPS_PER_UNKNOWN = 10
@@ -29,7 +32,7 @@ _PROBE_FRACTION = {"float64": 1e-3, "float32": 0.1}
 class Krylov(eqx.Module):
     """A linear solver that needs only products with the Jacobian, and never forms it.
 
-    It runs conjugate gradients if the matrix is symmetric, and restarted GMRES if it is
+    It runs conjugate gradients if the matrix is symmetric, and a form of GMRES if it is
     not or if those fail. Equations much smaller than the rest are scaled up first. Each
     answer is checked against the true residual, and a solve that stalls is a failure.
 
@@ -79,7 +82,6 @@ class Krylov(eqx.Module):
 class _Prepared(NamedTuple):
     survey: Survey
     preconditioner: Traced | None
-    regular: Flag
 
 
 class Iterative(Backend):
@@ -88,7 +90,7 @@ class Iterative(Backend):
     name = "krylov"
     direct = False
     rtol: Scalar
-    max_steps: Any
+    max_steps: int = eqx.field(static=True)
     set_up: Traced | None
     symmetric: bool = eqx.field(static=True)
     lenient: bool = eqx.field(static=True)
@@ -102,7 +104,7 @@ class Iterative(Backend):
             set_up = preconditioner.convert(settings.preconditioner, system)
         return cls(
             jax.lax.stop_gradient(jnp.asarray(rtol, system.y.dtype)),
-            settings.max_steps or _default_steps(system.y.size),
+            int(settings.max_steps or _default_steps(system.y.size)),
             set_up,
             bool(settings.symmetric),
             system.lenient,
@@ -114,33 +116,7 @@ class Iterative(Backend):
         linear = None
         if self.set_up is not None:
             linear = preconditioner.prepare(self.set_up, operator.point)
-        finite = all_finite(1 / found.rows)
-        return Factors(_Prepared(found, linear, finite), ~finite)
-
-    def certify(self, factors: Factors, operator: Operator) -> Factors:
-        if self.lenient:
-            return factors
-        steps = jnp.maximum(self.max_steps, _default_steps(operator.like.size))
-        return self.distrust(factors, self.condition(factors, operator, steps) == jnp.inf)
-
-    def condition(self, factors: Factors, operator: Operator, max_steps: Any) -> Scalar:
-        """How much the inverse of the scaled matrix lengthens a random vector.
-
-        It is infinite if that solve fails, as it must when the matrix is singular. A
-        solve for a derivative need not, since its right-hand side is special.
-        """
-        matrix = self._scaled(factors.data, operator.matvec, transpose=False)
-        probe = noise(operator.like, -1)
-        fraction = _PROBE_FRACTION[self.rtol.dtype.name] / norm(probe)
-        rtol = jnp.maximum(self.rtol, fraction)
-        x, ok = iterate(matrix, probe / matrix.weights, rtol, max_steps)
-        return jnp.where(ok, norm(x) / norm(probe), jnp.inf)
-
-    @staticmethod
-    def distrust(factors: Factors, flag: Flag) -> Factors:
-        """`factors`, with which no solve converges if `flag`."""
-        data = factors.data._replace(regular=factors.data.regular & ~flag)
-        return Factors(data, factors.singular)
+        return Factors(_Prepared(found, linear), ~found.finite)
 
     def solve(
         self,
@@ -151,14 +127,45 @@ class Iterative(Backend):
         transpose: bool = False,
         rtol: Any = None,
     ) -> tuple[Vector, Flag]:
-        prepared: _Prepared = factors.data
-        rtol = self.rtol if rtol is None else jnp.maximum(self.rtol, rtol)
-        steps = jnp.where(prepared.regular, self.max_steps, 0).astype(jnp.int32)
-        x, ok = iterate(self._scaled(prepared, matvec, transpose), b, rtol, steps)
+        matrix = self._scaled(factors.data, matvec, transpose)
+        return self._iterate(matrix, b, 0 if rtol is None else rtol, self.max_steps)
+
+    def solve_at_root(
+        self, factors: Factors, matvec: Matvec, test: Vector, b: Vector, transpose: bool
+    ) -> tuple[Vector, Vector, Flag]:
         if self.lenient:
-            ok = prepared.regular & all_finite(x)
-        zero = max_norm(b) == 0
-        return jnp.where(zero, 0, x), ok | zero
+            x, _ = self.solve(factors, matvec, b, transpose=transpose)
+            return jnp.zeros_like(test), x, all_finite(x)
+        steps = max(self.max_steps, _default_steps(b.size))
+        xs, ok, _ = self.probed(factors, matvec, test, b, transpose, steps)
+        return xs[0], xs[1], ok
+
+    def probed(
+        self,
+        factors: Factors,
+        matvec: Matvec,
+        test: Vector,
+        b: Vector,
+        transpose: bool,
+        probe_steps: int,
+    ) -> tuple[Array, Flag, Scalar]:
+        """The solutions for `test` and `b`, whether they can be trusted, and how much the
+        inverse of the scaled matrix lengthens a random vector.
+
+        The solve for that vector must fail if the matrix is singular. One for a
+        derivative need not, since its right-hand side is special.
+        """
+        matrix = self._scaled(factors.data, matvec, transpose)
+        probe, root = noise(b, -1), (b.size * place_in_span()[1]) ** 0.5
+        rtols = np.array([ROUGH, 0, _PROBE_FRACTION[self.rtol.dtype.name] / root])
+        steps = np.array([self.max_steps, self.max_steps, probe_steps], np.int32)
+        jobs = jnp.stack([test, b, probe / matrix.weights]), rtols.astype(b.dtype), steps
+        xs, oks = jax.lax.map(lambda job: self._iterate(matrix, *job), jobs)
+        scaled = xs[2] / factors.data.survey.rows if transpose else xs[2]
+        return xs[:2], oks[1] & oks[2], norm(scaled) / root
+
+    def _iterate(self, matrix: Scaled, b: Vector, rtol: Any, steps: Any) -> tuple:
+        return iterate(matrix, b, jnp.maximum(self.rtol, rtol), steps)
 
     def _scaled(self, prepared: _Prepared, matvec: Matvec, transpose: bool) -> Scaled:
         weights = rows = prepared.survey.rows
@@ -168,13 +175,16 @@ class Iterative(Backend):
             weights = jnp.ones_like(rows)
         elif transpose:
             weights = survey(lambda v: matvec(scale(v)), rows).rows
+        basis = min(basis_size(rows), self.max_steps)
         if prepared.preconditioner is None:
             right = scale if transpose else lambda v: v
-            symmetric = self.symmetric | prepared.survey.symmetric
-            return Scaled(matvec, weights, right, scale, symmetric)
+            symmetric: Any = self.symmetric | prepared.survey.symmetric
+            if basis == self.max_steps:
+                symmetric = False  # No other method beats a basis that holds every step.
+            return Scaled(matvec, weights, right, scale, symmetric, basis)
         inverse = preconditioner.product(prepared.preconditioner, transpose)
         right = lambda v: inverse(v / weights)
-        return Scaled(matvec, weights, right, inverse, self.symmetric)
+        return Scaled(matvec, weights, right, inverse, self.symmetric, basis)
 
 
 def _default_steps(n: int) -> int:

@@ -2,8 +2,8 @@
 
 import jax
 
-from .._core.context import portable
-from .._core.tracing import trace
+from .._compile.context import portable
+from .._compile.tracing import trace
 from .backend import System
 
 

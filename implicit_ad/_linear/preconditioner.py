@@ -8,8 +8,8 @@ from jaxtyping import Array
 
 from .._core.layout import Layout, as_arrays
 from .._core.mistakes import calling
-from .._core.tracing import Traced, trace
-from .._core.trees import stop_gradient
+from .._compile.tracing import Traced, trace
+from .._compile.trees import stop_gradient
 from .._core.vectors import Vector
 from .backend import Matvec, System
 
@@ -47,7 +47,7 @@ def convert(preconditioner: Callable, system: System) -> Traced:
 
     scalar = jnp.zeros((), system.y.dtype)
     point = (scalar, system.y, scalar) if system.stepper else (system.y,)
-    return stop_gradient(trace(set_up, (preconditioner, system.args), *point))
+    return stop_gradient(trace(set_up, (preconditioner, system.args), *point).pinned())
 
 
 def prepare(set_up: Traced, point: tuple[Array, ...]) -> Traced:

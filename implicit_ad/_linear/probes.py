@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core.noise import noise
-from .._core.vectors import Flag, Vector, dot, max_norm, nonzero_or_one, norm, zeros_after
+from .._core.vectors import Flag, Vector, dots, maxima, nonzero_or_one, zeros_after
 from .backend import Matvec
 
 _PROBES = 4
@@ -23,10 +23,12 @@ class Survey(NamedTuple):
     Attributes:
         rows: Multipliers that bring each row to a norm of about one.
         symmetric: Whether it equals its transpose, to rounding.
+        finite: Whether its products are.
     """
 
     rows: Vector
     symmetric: Flag
+    finite: Flag
 
 
 class _Probing(NamedTuple):
@@ -43,19 +45,21 @@ def survey(matvec: Matvec, like: Vector) -> Survey:
     def probe(seed: Array, last: _Probing) -> _Probing:
         v = noise(like, seed)
         image = matvec(v)
-        unit = nonzero_or_one(max_norm(image)).astype(like.dtype)
-        gap = dot(last.probe, image / unit) - dot(v, last.image / unit)
-        agrees = jnp.abs(gap) <= _ASYMMETRY_IN_EPS * eps * norm(image / unit)
+        unit = nonzero_or_one(maxima(image)[0]).astype(like.dtype)
+        now, before = image / unit, last.image / unit
+        there, back, square = dots((last.probe, now), (v, before), (now, now))
+        agrees = jnp.abs(there - back) <= _ASYMMETRY_IN_EPS * eps * jnp.sqrt(square.real)
         largest = jnp.maximum(last.largest, jnp.abs(image))
         return _Probing(v, image, largest, last.symmetric & agrees)
 
     zero = zeros_after(like)
     start = _Probing(zero, zero, zero.real, jnp.array(True))
     end = jax.lax.fori_loop(0, _PROBES, probe, start)
-    top = nonzero_or_one(max_norm(end.largest))
+    top = nonzero_or_one(maxima(end.largest)[0])
     sizes = end.largest / top
     small = (sizes < _SMALL_ROW) & (sizes > 0)
     large = (sizes >= _SMALL_ROW).astype(sizes.dtype)
-    typical = nonzero_or_one(dot(large, sizes) / nonzero_or_one(dot(large, large)))
+    total, count = dots((large, sizes), (large, large))
+    typical = nonzero_or_one(total / nonzero_or_one(count))
     rows = 1 / (top * jnp.where(small, sizes, typical))
-    return Survey(rows.astype(like.dtype), end.symmetric)
+    return Survey(rows.astype(like.dtype), end.symmetric, top < jnp.inf)

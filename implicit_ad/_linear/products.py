@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 from jaxtyping import Array, Inexact
 
-from .._core.tracing import equations
+from .._compile.jaxprs import equations
 
 # The intermediate arrays of the products made at once hold at most this many numbers.
 _MAX_ENTRIES = 2**27

@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._core.vectors import Flag, Scalar, Vector, max_norm
+from .._core.vectors import Flag, Scalar, Vector, maxima
 from .backend import Backend, Factors, Matvec, Operator
 from .hybrid import Hybrid
 
@@ -59,13 +59,12 @@ class _Refined(Backend):
 
         def correct(last: _State) -> _State:
             correction = solve(b - matvec(last.x))
-            error = max_norm(correction)
+            error = maxima(correction)[0]
             gaining = error < _MIN_GAIN * last.error
             return _State(jnp.where(gaining, last.x + correction, last.x), error, gaining)
 
         x = solve(b)
-        wanted = lambda last: last.gaining & (last.error > aim * max_norm(last.x))
-        end = jax.lax.while_loop(
-            wanted, correct, _State(x, max_norm(x), ~factors.singular)
-        )
-        return end.x, ~(end.error > allowed * max_norm(end.x))
+        (size,) = maxima(x)
+        wanted = lambda last: last.gaining & (last.error > aim * size)
+        end = jax.lax.while_loop(wanted, correct, _State(x, size, ~factors.singular))
+        return end.x, end.error <= allowed * maxima(end.x)[0]

@@ -1,60 +1,90 @@
-"""Whether the Jacobian at a computed root is regular, as a derivative needs it to be."""
+"""Solving with the Jacobian at a computed root, which a derivative needs to be regular.
 
+A solver stops just short of a multiple root, where the Jacobian is small but regular.
+Kantorovich's test tells: over the Newton correction that is left, the Jacobian changes by
+a half at a double root, by more at a higher one, and by next to nothing at a simple one.
+"""
+
+from collections.abc import Callable
+
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
-from .._core.trees import when
-from .._core.vectors import Flag, Vector, max_norm, zeros_after
-from .backend import Backend, Factors, Matvec, Operator
+from .._compile.trees import when
+from .._core.results import Code, first_failure
+from .._core.vectors import Flag, Vector, dots, maxima
+from .backend import ROUGH, Backend, Factors, Matvec, Operator
 
-# Over the Newton correction, the Jacobian changes by a half at a double root, by more
-# at a higher one, and by next to nothing at a simple one.
-_MAX_JACOBIAN_DRIFT = 0.25
-_DRIFT_RTOL = 0.03
+_MAX_DRIFT = 0.25
+# A function that is zero this many rounding errors from its root has a plateau there.
+PLATEAU_IN_EPS = 1000
 
 
-def factorise_at_root(backend: Backend, fn: Matvec, y: Vector) -> tuple[Factors, Flag]:
-    """The factors of the Jacobian of `fn` at `y`, and whether that root is singular."""
+def linearise(fn: Matvec, y: Vector, step: Vector) -> tuple[Operator, Vector]:
+    """The Jacobian at `y`, and the change over `step` in its product with `step`."""
+    _, jacobian = Operator.jacobian(fn, y)
+    points = jnp.stack([y + step, y])
+    products = jax.vmap(lambda point: jax.jvp(fn, (point,), (step,))[1])(points)
+    return jacobian, products[0] - products[1]
+
+
+class AtRoot(eqx.Module):
+    """The factors of a Jacobian `J`, and `drift`, its change along the unit `direction`.
+
+    `product` is `J` for a symmetric matrix whose products need no call of the function.
+    """
+
+    factors: Factors
+    direction: Vector
+    drift: Vector
+    product: Callable | None
+
+    @classmethod
+    def of(
+        cls, backend: Backend, fn: Matvec, y: Vector, correction: Vector, own: Callable | None
+    ) -> "AtRoot":
+        size, largest = maxima(correction, y)
+        eps = jnp.finfo(y.dtype).eps
+        # A shorter correction is lost in rounding, and a longer one leads to no root.
+        telling = (size > 100 * eps * largest) & (size < 8 * eps**0.25 * (1 + largest))
+        step, unit = jnp.where(telling, correction, 0), jnp.where(telling, 1 / size, 0)
+        jacobian, change = linearise(fn, y, step) if own is None else own(y, step)
+        factors = backend.certify(backend.factorise(jacobian))
+        product = None if own is None else jacobian.matvec
+        return cls(factors, unit * step, jnp.where(telling, unit * change, 0), product)
+
+    def solve(
+        self, backend: Backend, matvec: Matvec, b: Vector, transpose: bool
+    ) -> tuple[Vector, Int[Array, ""]]:
+        """The solution with `matvec`, which is `J` or its `transpose`, and a code."""
+        # Either way round, the test is of `direction . J^-1 drift`.
+        test, other = (self.direction, self.drift)[:: 1 if transpose else -1]
+        matvec = self.product or matvec
+        z, x, ok = backend.solve_at_root(self.factors, matvec, test, b, transpose)
+        drift, square = dots((z, other), (self.direction, self.direction))
+        singular = self.factors.singular | (jnp.abs(drift) > _MAX_DRIFT * square)
+        return x, first_failure(
+            (singular, Code.singular_derivative), (~ok, Code.unconverged_derivative)
+        )
+
+
+def correction_at(backend: Backend, fn: Matvec, y: Vector) -> Vector:
+    """The Newton correction at a root that comes with none."""
     value, jacobian = Operator.jacobian(fn, y)
-    if backend.dense:
-        jacobian = jacobian.formed()
-    factors = backend.certify(backend.factorise(jacobian), jacobian)
-    multiple = _is_multiple_root(fn, jacobian, value, backend, factors)
-    return factors, factors.singular | multiple
+    factors = backend.factorise(jacobian)
+    correction, found = backend.solve(factors, jacobian.matvec, -value, rtol=ROUGH)
+    nearby = lambda: maxima(fn(y + PLATEAU_IN_EPS * jnp.finfo(y.dtype).eps * y))[0] == 0
+    plateau = when(maxima(value)[0] == 0, nearby, jnp.array(False))
+    return unrounded(jnp.where(found, correction, 0), y, plateau)
 
 
-def _is_multiple_root(
-    fn: Matvec, jacobian: Operator, value: Vector, backend: Backend, factors: Factors
-) -> Flag:
-    """Whether the Jacobian is regular only because `y` is not quite the root.
-
-    This is Kantorovich's test: how much it changes over one more Newton correction.
-    """
-    y, eps = jacobian.like, jnp.finfo(value.dtype).eps
-
-    def correct(b: Vector, _: None) -> tuple[Vector, tuple[Array, Flag]]:
-        x, found = backend.solve(factors, jacobian.matvec, b, rtol=_DRIFT_RTOL)
-        size = max_norm(x)
-        resolved = size > 100 * eps * max_norm(y)
-        suspect = found & resolved & (size < 8 * eps**0.25 * (1 + max_norm(y)))
-        change = lambda: jax.jvp(fn, (y - x,), (x,))[1] - jacobian.matvec(x)
-        # An iterative solver spends nothing on a right-hand side of zero.
-        return when(suspect, change, zeros_after(x)), (size, suspect)
-
-    if backend.direct:
-        value = _unrounded(fn, jacobian, value)
-    # The correction, and then its drift. As a loop, an iterative solver compiles once.
-    _, (sizes, suspect) = jax.lax.scan(correct, value, length=2, unroll=backend.direct)
-    return suspect[0] & (sizes[1] > _MAX_JACOBIAN_DRIFT * sizes[0])
-
-
-def _unrounded(fn: Matvec, jacobian: Operator, value: Vector) -> Vector:
-    """`value`, or about what it would be if it had not been rounded to zero.
-
-    Round a multiple root there is a plateau, where `fn` cancels or underflows.
-    """
-    y, limits = jacobian.like, jnp.finfo(value.dtype)
-    nearby = when(max_norm(value) == 0, lambda: fn(y + 1000 * limits.eps * y), value)
-    hidden = jacobian.matvec(4 * limits.eps**0.5 * y) + 1000 * limits.tiny
-    return jnp.where(max_norm(nearby) == 0, hidden, value)
+def unrounded(correction: Vector, y: Vector, plateau: Flag) -> Vector:
+    """`correction` or, on the `plateau` where rounding hides a multiple root, about what
+    it would have been."""
+    # A double root's plateau is as wide as the square root of the precision. One that
+    # underflow makes is as wide as `y`.
+    limits = jnp.finfo(y.dtype)
+    width = jnp.where(jnp.abs(y) < limits.tiny**0.125, 0.5, 4 * limits.eps**0.5)
+    return jnp.where(plateau, -width * y, correction)

@@ -7,25 +7,23 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from .._core.devices import place_in_span
-from .._core.unstable import unvmap_any
+from .._compile.devices import place_in_span
+from .._compile.unstable import unvmap_any
 from .._core.vectors import (
     Flag,
     Scalar,
     Vector,
-    max_norm,
+    maxima,
     nonzero_or_one,
     norm,
     zeros_after,
 )
 from .backend import Matvec
-from .iterations import Cycle, conjugate_gradients, gmres
+from .iterations import Cycle, conjugate_gradients, conjugate_residuals
 
-# Up to each number of unknowns, GMRES keeps this many vectors; beyond, the last few.
-_BASES = ((2**13, 256), (2**14, 128), (2**15, 64), (2**17, 32), (2**19, 16))
-_MIN_BASIS = 6
-# Large problems in float32 are well conditioned or hopeless, so long cycles gain little.
-_BASES_IN_FLOAT32 = ((2**13, 256), (2**19, 10))
+# Up to each number of unknowns, the basis holds this many vectors; beyond, the last few.
+_BASES = ((2**13, 256), (2**15, 32), (2**17, 16), (2**19, 8))
+_MIN_BASIS = 3
 # A cycle that leaves more of the residual than this has stalled.
 _STALLED = 0.999
 
@@ -37,9 +35,10 @@ class Scaled:
     Attributes:
         matvec: The product with `A`.
         weights: The weight of each equation in the norm of the residual.
-        right: GMRES's right preconditioner.
+        right: The right preconditioner of conjugate residuals.
         precondition: The preconditioner of conjugate gradients.
         symmetric: Whether to start with conjugate gradients; `False` if known not to.
+        basis: How many vectors conjugate residuals keep.
     """
 
     matvec: Matvec
@@ -47,6 +46,7 @@ class Scaled:
     right: Matvec
     precondition: Matvec
     symmetric: Flag | bool
+    basis: int
 
 
 class _Restart(NamedTuple):
@@ -59,12 +59,20 @@ class _Restart(NamedTuple):
     active: Flag
 
 
+def basis_size(like: Vector) -> int:
+    n = like.size * place_in_span()[1]
+    size = next((kept for most, kept in _BASES if n <= most), _MIN_BASIS)
+    # Large problems in float32 are well conditioned or hopeless, so few vectors will do.
+    single = jnp.finfo(like.dtype).bits == 32 and n > _BASES[0][0]
+    return min(n, _MIN_BASIS if single else size)
+
+
 def iterate(matrix: Scaled, b: Vector, rtol: Any, max_steps: Any) -> tuple[Vector, Flag]:
     """The best `x` found for `A x = b`, and whether its relative residual meets `rtol`.
 
     A residual that only rounding keeps above `rtol` passes too, if it is small.
     """
-    unit = nonzero_or_one(max_norm(matrix.weights * b)).astype(b.dtype)
+    unit = nonzero_or_one(maxima(matrix.weights * b)[0]).astype(b.dtype)
     b = b / unit
     size = norm(matrix.weights * b)
     target = jnp.asarray(rtol, size.dtype) * size
@@ -103,13 +111,12 @@ def _cycle(
     matrix: Scaled, state: _Restart, target: Scalar, budget: Array
 ) -> tuple[Cycle, Flag]:
     """A correction to `state.x`, and whether it came from conjugate gradients."""
-    weights, n = matrix.weights, state.x.size * place_in_span()[1]
+    weights = matrix.weights
 
     def minimal() -> Cycle:
-        bases = _BASES if jnp.finfo(state.x.dtype).bits == 64 else _BASES_IN_FLOAT32
-        size = min(n, next((kept for most, kept in bases if n <= most), _MIN_BASIS))
         matvec = lambda v: weights * matrix.matvec(matrix.right(v))
-        cycle = gmres(matvec, weights * state.residual, target, budget, size)
+        b = weights * state.residual
+        cycle = conjugate_residuals(matvec, b, target, budget, matrix.basis)
         return cycle._replace(x=matrix.right(cycle.x))
 
     def conjugate() -> Cycle:

@@ -5,36 +5,73 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from .._core.layout import Layout
 from .._core.tolerance import Tolerance
-from .._core.vectors import Flag, Scalar, Vector, max_norm, max_ratio
+from .._core.vectors import Flag, Scalar, Vector, maxima
 
 # Relative errors, for float64 and float32, that noise in `fn` may force upon a solve.
 _NOISE = {"float64": 1e-5, "float32": 3e-3}
-# A longer array is taken for a field, whose entries pass through zero and so are
-# measured against the largest of them.
+# A longer array is taken for a field, whose entries pass through zero and so are measured
+# against the largest of them, until an equation shows that they are unlike.
 _MAX_ENTRYWISE = 256
 # A solver takes an entry for zero only this far below the precision of its guess.
 _ZERO = 1e-15
 
 
+class Error(eqx.Module):
+    """An error in `y`, where one is the limit of each of the first three measures.
+
+    Attributes:
+        stop: Against the tolerance at which a solver should stop.
+        accept: Against the one at which an answer is accepted, which is wider near zero.
+        noise: Against what noise in `fn` could account for.
+        relative: Against the sizes of the unknowns that miss the first.
+    """
+
+    stop: Scalar
+    accept: Scalar
+    noise: Scalar
+    relative: Scalar
+
+
+class Scale(eqx.Module):
+    """The sizes and tolerances of the unknowns at one point. None is ever zero.
+
+    Attributes:
+        size: How far each may be expected to move.
+        own_size: The same, but the guess counts only for one that is taken for zero.
+    """
+
+    size: Vector
+    own_size: Vector
+    stop_tol: Vector
+    accept_tol: Vector
+    noise_tol: Vector
+
+    def judge(self, error: Vector, known: Any = True) -> Error:
+        """The measures of `error`, which are infinite unless it is `known`."""
+        missed = jnp.where(jnp.abs(error) <= self.stop_tol, 0, error)
+        tolerances = self.stop_tol, self.accept_tol, self.noise_tol
+        ratios = maxima(*(error / x for x in tolerances), missed / self.size)
+        return Error(*(jnp.where(known, x, jnp.inf) for x in ratios))
+
+
 class Accuracy(eqx.Module):
     """The errors allowed in each unknown.
 
-    Unless the user gives `atol`, it follows the sizes of the guess and the iterate. A
-    size or an error that every unknown shares, as in one field, may be a scalar.
+    Unless the user gives `atol`, it follows the sizes of the guess and the iterate.
 
     Attributes:
         tolerance: The solver's `rtol` and `atol`.
         guess: The magnitude of `y0`.
-        zero: An entry this small beside its guess is measured against that size
-            instead of its own. `None` if the user gave `atol`.
+        zero: An entry this small beside its guess is accepted by that size instead of its
+            own. `None` if the user gave `atol`.
     """
 
     tolerance: Tolerance
     guess: Scalar | Vector
+    largest_guess: Scalar
     layout: Layout = eqx.field(static=True)
     zero: float | None = eqx.field(static=True)
 
@@ -44,78 +81,50 @@ class Accuracy(eqx.Module):
     ) -> "Accuracy":
         defaults = {name: (rtol, 0.0) for name, rtol in rtols.items()}
         tolerance = Tolerance.of(solver, layout, defaults)
-        guess = _magnitude(jax.lax.stop_gradient(y0), layout)
-        return cls(tolerance, guess, layout, zero if solver.atol is None else None)
+        y0, (largest,) = jax.lax.stop_gradient(y0), maxima(y0)
+        guess = _magnitude(y0, largest, layout)
+        return cls(tolerance, guess, largest, layout, zero if solver.atol is None else None)
 
     @property
     def noise_level(self) -> float:
         return _NOISE[self.layout.precision]
 
-    def size(self, y: Vector) -> Vector:
-        """A typical size for each unknown, which is never zero."""
-        size = jnp.maximum(_magnitude(y, self.layout), self._reference(y))
-        return jnp.where(size == 0, 1, size)
+    @property
+    def has_fields(self) -> bool:
+        """Whether some entries share a tolerance."""
+        return self.zero is not None and max(self.layout.sizes) > _MAX_ENTRYWISE
 
-    def own_size(self, y: Vector) -> Vector:
-        """As `size`, but the guess counts only for an unknown that is taken for zero."""
-        magnitude = _magnitude(y, self.layout)
-        negligible = self.allowed(y) if self.zero == 1 else self.aim(y)
-        return jnp.where(magnitude <= negligible, self.size(y), magnitude)
-
-    def aim(self, y: Vector) -> Vector:
-        """The error at which a solver should stop."""
-        if self.zero is None:
-            return self.tolerance.scale(y)
-        floor = _ZERO * jnp.minimum(self._reference(y), 1)
-        return self.tolerance.scale(_magnitude(y, self.layout) + floor)
-
-    def allowed(self, y: Vector) -> Vector:
-        """The error at which an answer is accepted. It differs from `aim` near zero."""
-        if self.zero is None:
-            return self.tolerance.scale(y)
-        return self.tolerance.scale(
-            _magnitude(y, self.layout) + self.zero * self._reference(y)
-        )
-
-    def noisy(self, y: Vector) -> Vector:
-        """The error that is accepted when noise keeps the solver from doing better."""
-        rounding = 100 * self.layout.eps * jnp.maximum(max_norm(y), 1)
-        # A guess of rounding errors, left by an earlier solve, says nothing of the units.
-        rounding = jnp.where(self.guess < rounding, rounding, 0)
-        return self.allowed(y) + self.noise_level * self.size(y) + rounding
-
-    def within_noise(self, y: Vector, error: Vector) -> Flag:
-        """Whether noise could account for `error`. It cannot if that is NaN."""
-        return max_ratio(error, self.noisy(y)) <= 1
-
-    def blur(self, objective: Scalar) -> Scalar:
-        """The change in an objective that noise may hide."""
-        return self.noise_level**1.5 * jnp.abs(objective)
-
-    def excess(self, y: Vector, error: Vector) -> Scalar:
-        """The largest relative error among the unknowns that miss their aim, or zero."""
-        aim = self.aim(y)
-        missed = ~((jnp.abs(error) if aim.ndim else max_norm(error)) <= aim)
-        if missed.ndim:
-            return max_norm(jnp.where(missed, error / self.size(y), 0))
-        return jnp.where(missed, max_ratio(error, self.size(y)), 0)
-
-    def _reference(self, y: Vector) -> Vector:
+    def at(self, y: Vector, largest: Any = None, entrywise: Flag | bool = False) -> Scale:
+        """The scale at `y`. If `entrywise`, even a field's entries stop by their own sizes."""
+        y, eps = jax.lax.stop_gradient(y), self.layout.eps
+        largest = maxima(y)[0] if largest is None else largest
+        shared = _magnitude(y, largest, self.layout)
+        own = jnp.where(jnp.abs(y) < eps * shared, shared, jnp.abs(y))
         # A guess that is far too large must not loosen the tolerance.
-        largest = max_norm(y)
         capped = jnp.minimum(self.guess, jnp.maximum(largest, 1))
-        others = jnp.maximum(largest, jnp.minimum(max_norm(self.guess), 1))
-        return jnp.where(self.guess == 0, others, capped)
+        others = jnp.maximum(largest, jnp.minimum(self.largest_guess, 1))
+        reference = jnp.where(self.guess == 0, others, capped)
+        size = jnp.maximum(shared, reference)
+        size = jnp.where(size == 0, 1, size)
+        stop = accept = self.tolerance.scale(y)
+        if self.zero is not None:
+            judged = jnp.where(entrywise, own, shared) if self.has_fields else shared
+            stop = self.tolerance.scale(judged + _ZERO * jnp.minimum(reference, 1))
+            accept = self.tolerance.scale(shared + self.zero * reference)
+        # A guess of rounding errors, left by an earlier solve, says nothing of the units.
+        rounding = 100 * eps * jnp.maximum(largest, 1)
+        noise = self.noise_level * size + jnp.where(self.guess < rounding, rounding, 0)
+        own = jnp.where(own <= (accept if self.zero == 1 else stop), size, own)
+        return Scale(size, own, stop, accept, accept + noise)
 
 
-def _magnitude(y: Vector, layout: Layout) -> Scalar | Vector:
-    sizes = layout.sizes
-    if max(sizes) <= _MAX_ENTRYWISE:
-        return jnp.abs(y)
-    if len(sizes) == 1:
-        return max_norm(y)
-    parts = [
-        jnp.abs(x) if x.size <= _MAX_ENTRYWISE else jnp.full_like(x, max_norm(x))
-        for x in jnp.split(y, np.cumsum(sizes)[:-1])
-    ]
-    return jnp.concatenate(parts)
+def _magnitude(y: Vector, largest: Scalar, layout: Layout) -> Scalar | Vector:
+    if layout.sizes == [y.size] and y.size > _MAX_ENTRYWISE:
+        return largest
+    magnitude, start, index = jnp.abs(y), 0, jnp.arange(y.size)
+    for size in layout.sizes:
+        if size > _MAX_ENTRYWISE:
+            inside = (index >= start) & (index < start + size)
+            magnitude = jnp.where(inside, maxima(y[start : start + size])[0], magnitude)
+        start += size
+    return magnitude

@@ -3,18 +3,20 @@
 import abc
 import functools
 import numbers
+import operator
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
 
-from .._core.custom_jvp import fixed_custom_jvp
-from .._core.trees import partial_jvp, without_zeros
+from .._compile.custom_jvp import fixed_custom_jvp
+from .._compile.tracing import trace
+from .._compile.trees import floats, partial_jvp, with_floats, without_zeros
+from .._core.failure import OnFailure
 from .._core.vectors import Flag, Vector, all_finite, length
-from .._implicit import implicit_jvp
+from .._implicit import Rule, root_of
 from .._linear.backend import Backend, Factors, Matvec, Operator
 from .problem import Problem
 
@@ -33,6 +35,7 @@ class Run(eqx.Module):
 
     throw: bool = eqx.field(static=True)
     replay: Any
+    _correction: Vector
 
 
 class AbstractNonlinearAdjoint(eqx.Module):
@@ -86,7 +89,7 @@ class ImplicitAdjoint(AbstractNonlinearAdjoint):
     linear_solver: Any = None
 
     def attach(self, problem: Problem, y: Vector, run: Run) -> Vector:
-        return _implicit(problem, y, problem.backend, run.throw)
+        return _implicit(problem, y, problem.backend, run)
 
 
 class UnrolledAdjoint(AbstractNonlinearAdjoint):
@@ -108,14 +111,7 @@ class UnrolledAdjoint(AbstractNonlinearAdjoint):
     unrolls = True
 
     def attach(self, problem: Problem, y: Vector, run: Run) -> Vector:
-        leaves, treedef = jax.tree.flatten((run.replay, problem))
-        arrays, rest = eqx.partition(leaves, eqx.is_array)
-
-        def replay(arrays: list) -> Vector:
-            replay, problem = jax.tree.unflatten(treedef, eqx.combine(arrays, rest))
-            return replay(problem)
-
-        return _with_derivative_of(replay, y, arrays)
+        return with_derivative_of(operator.call, y, (run.replay, problem))
 
 
 class NeumannAdjoint(AbstractNonlinearAdjoint):
@@ -142,7 +138,7 @@ class NeumannAdjoint(AbstractNonlinearAdjoint):
         _require_count(self.terms, "terms")
 
     def attach(self, problem: Problem, y: Vector, run: Run) -> Vector:
-        return _implicit(problem, y, _Series(1.0, self.terms), run.throw)
+        return _implicit(problem, y, _Series(1.0, self.terms), run)
 
 
 class PhantomAdjoint(AbstractNonlinearAdjoint):
@@ -173,7 +169,7 @@ class PhantomAdjoint(AbstractNonlinearAdjoint):
             raise ValueError(f"`damping` must lie in (0, 1], but is {self.damping}.")
 
     def attach(self, problem: Problem, y: Vector, run: Run) -> Vector:
-        return _implicit(problem, y, _Series(self.damping, self.steps), run.throw)
+        return _implicit(problem, y, _Series(self.damping, self.steps), run)
 
 
 class _Series(Backend):
@@ -184,7 +180,7 @@ class _Series(Backend):
     damping: Any
     terms: int = eqx.field(static=True)
 
-    def factorise(self, operator: Operator) -> Factors:
+    def factorise(self, _: Operator) -> Factors:
         return Factors(None, jnp.array(False))
 
     def solve(
@@ -212,27 +208,30 @@ class _Series(Backend):
         )
 
 
-def _implicit(problem: Problem, y: Vector, backend: Backend, throw: bool) -> Vector:
-    condition = lambda y, _, problem, __: problem.residual(y)
-    given = lambda _, y: (y, None)
-    return implicit_jvp(given, condition, problem, y, linear_solver=backend, throw=throw)[
-        0
-    ]
+def _implicit(problem: Problem, y: Vector, backend: Backend, run: Run) -> Vector:
+    linearise = problem.linearise_for_rule if backend.dense else None
+    on_failure = OnFailure.RAISE if run.throw else OnFailure.FLAG
+    residual = trace(lambda problem, y: problem.residual(y), problem, y)
+    return root_of(Rule(backend, on_failure, run._correction, linearise), y, residual)
+
+
+def with_derivative_of(fn: Callable, y: Vector, inputs: tuple) -> Vector:
+    """`y`, which equals `fn(*inputs)`, without the cost of that call."""
+    return _with_derivative_of((fn, inputs), y, floats(inputs))
 
 
 @functools.partial(fixed_custom_jvp, nondiff_argnums=(0,))
-def _with_derivative_of(fn: Callable, y: Vector, arrays: PyTree) -> Vector:
-    """`y`, which equals `fn(arrays)`, without the cost of that call."""
+def _with_derivative_of(call: tuple, y: Vector, point: list) -> Vector:
     return y
 
 
 @functools.partial(_with_derivative_of.defjvp, symbolic_zeros=True)
-def _with_derivative_of_jvp(fn: Callable, primals: tuple, tangents: tuple) -> tuple:
-    moving = without_zeros(tangents[1])
-    y = _with_derivative_of(fn, *primals)
+def _with_derivative_of_jvp(call: tuple, primals: tuple, tangents: tuple) -> tuple:
+    (fn, inputs), moving = call, without_zeros(tangents[1])
+    y = _with_derivative_of(call, *primals)
     if all(t is None for t in moving):
         return y, jnp.zeros_like(y)
-    return y, partial_jvp(fn, primals[1], moving)[1]
+    return y, partial_jvp(lambda x: fn(*with_floats(inputs, x)), primals[1], moving)[1]
 
 
 def _require_count(count: Any, name: str) -> None:

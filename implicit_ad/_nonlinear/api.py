@@ -5,8 +5,9 @@ from typing import Any
 
 from jaxtyping import PyTree
 
-from .._core.sharding import on_any_mesh
+from .._compile.sharding import on_any_mesh
 from .._core.solution import Solution
+from .driver import Settings
 from .problem import Fit, FixedPoint, Minimum, Problem
 from .solve import Options, solve
 
@@ -24,6 +25,8 @@ def root_find(
     max_steps: int = 256,
     accept_unconverged: bool = False,
     throw: bool = True,
+    history: bool = False,
+    progress: bool = False,
 ) -> Solution:
     """Solve `fn(y, args) = 0`.
 
@@ -45,6 +48,8 @@ def root_find(
             `ok=False`, and the derivative there.
         throw: Whether a failure raises. If not, `sol.ok` is false, `sol.value` is the
             best finite iterate, and its derivative is NaN.
+        history: Whether to keep each step's residual and length, as `sol.history`.
+        progress: Whether to show a bar (the `progress` extra).
 
     Returns:
         A `Solution`.
@@ -55,7 +60,8 @@ def root_find(
         jax.value_and_grad(root)(10.0)  # 2, 1/13
         ```
     """
-    options = Options(solver, adjoint, bounds, has_aux, max_steps, accept_unconverged)
+    settings = Settings(max_steps, history, progress)
+    options = Options(solver, adjoint, bounds, has_aux, accept_unconverged, settings)
     return solve(Problem, fn, y0, args, options, throw)
 
 
@@ -72,6 +78,8 @@ def fixed_point(
     max_steps: int = 256,
     accept_unconverged: bool = False,
     throw: bool = True,
+    history: bool = False,
+    progress: bool = False,
 ) -> Solution:
     """Solve `y = fn(y, args)`.
 
@@ -93,6 +101,8 @@ def fixed_point(
             `ok=False`, and the derivative there.
         throw: Whether a failure raises. If not, `sol.ok` is false, `sol.value` is the
             best finite iterate, and its derivative is NaN.
+        history: Whether to keep each step's residual and length, as `sol.history`.
+        progress: Whether to show a bar (the `progress` extra).
 
     Returns:
         A `Solution`.
@@ -102,7 +112,8 @@ def fixed_point(
         iad.fixed_point(lambda y, p: p * jnp.cos(y), 0.0, 1.0).value  # 0.739085
         ```
     """
-    options = Options(solver, adjoint, bounds, has_aux, max_steps, accept_unconverged)
+    settings = Settings(max_steps, history, progress)
+    options = Options(solver, adjoint, bounds, has_aux, accept_unconverged, settings)
     return solve(FixedPoint, fn, y0, args, options, throw)
 
 
@@ -119,6 +130,8 @@ def minimise(
     max_steps: int = 256,
     accept_unconverged: bool = False,
     throw: bool = True,
+    history: bool = False,
+    progress: bool = False,
 ) -> Solution:
     """Find a local minimum of `fn(y, args)`.
 
@@ -139,6 +152,8 @@ def minimise(
             `ok=False`, and the derivative there.
         throw: Whether a failure raises. If not, `sol.ok` is false, `sol.value` is the
             best finite iterate, and its derivative is NaN.
+        history: Whether to keep each step's residual and length, as `sol.history`.
+        progress: Whether to show a bar (the `progress` extra).
 
     Returns:
         A `Solution`.
@@ -149,7 +164,8 @@ def minimise(
         jax.grad(lambda p: iad.minimise(objective, 0.0, p).value)(2.0)  # 0.5
         ```
     """
-    options = Options(solver, adjoint, bounds, has_aux, max_steps, accept_unconverged)
+    settings = Settings(max_steps, history, progress)
+    options = Options(solver, adjoint, bounds, has_aux, accept_unconverged, settings)
     return solve(Minimum, fn, y0, args, options, throw)
 
 
@@ -166,6 +182,8 @@ def least_squares(
     max_steps: int = 256,
     accept_unconverged: bool = False,
     throw: bool = True,
+    history: bool = False,
+    progress: bool = False,
 ) -> Solution:
     """Find a local minimum of the sum of squares of `fn(y, args)`.
 
@@ -176,8 +194,8 @@ def least_squares(
         fn: The residuals: an array or a pytree of arrays, real or complex.
         y0: The initial guess: an array or a pytree of arrays, real or complex.
         args: Any pytree. It gets a derivative, as do arrays that `fn` closes over.
-        solver: `None` is Gauss-Newton in a trust region; pass `Newton(...)` to set its
-            options. Also `External`, or an Optimistix least-squares solver or minimiser.
+        solver: `None` is Levenberg-Marquardt with a secant term; pass `Newton(...)` to
+            set its options. Also `External`, or an Optimistix least-squares solver or minimiser.
         adjoint: How to differentiate. `None` is `ImplicitAdjoint()`.
         bounds: `(lower, upper)`, each a scalar, a pytree like `y0` or `None`.
             The derivative follows the active set, and flows into a bound that is active.
@@ -187,6 +205,8 @@ def least_squares(
             `ok=False`, and the derivative there.
         throw: Whether a failure raises. If not, `sol.ok` is false, `sol.value` is the
             best finite iterate, and its derivative is NaN.
+        history: Whether to keep each step's residual and length, as `sol.history`.
+        progress: Whether to show a bar (the `progress` extra).
 
     Returns:
         A `Solution`.
@@ -198,5 +218,6 @@ def least_squares(
         iad.least_squares(misfit, 1.0, jnp.exp(-3 * t)).value  # 3
         ```
     """
-    options = Options(solver, adjoint, bounds, has_aux, max_steps, accept_unconverged)
+    settings = Settings(max_steps, history, progress)
+    options = Options(solver, adjoint, bounds, has_aux, accept_unconverged, settings)
     return solve(Fit, fn, y0, args, options, throw)

@@ -8,9 +8,20 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
 from .._core.layout import Layout
-from .._core.vectors import Flag, Vector, max_norm
+from .._core.vectors import Flag, Vector, everywhere
 
 Mask = Bool[Array, " n"]
+
+
+class Held(eqx.Module):
+    """The entries that descent presses against the lower and against the upper bound."""
+
+    below: Mask
+    above: Mask
+
+    @property
+    def free(self) -> Mask:
+        return ~(self.below | self.above)
 
 
 class Box(eqx.Module):
@@ -44,7 +55,7 @@ class Box(eqx.Module):
     @property
     def valid(self) -> Flag:
         sound = (self.lower <= self.upper) & (self.lower < jnp.inf)
-        return max_norm(jnp.where(sound & (self.upper > -jnp.inf), 0, 1)) == 0
+        return everywhere(sound & (self.upper > -jnp.inf))
 
     def clip(self, y: Vector) -> Vector:
         # `jnp.clip` would halve the derivative of an entry that lies on its bound.
@@ -56,11 +67,18 @@ class Box(eqx.Module):
         y, extent = self.clip(y), jnp.maximum(jnp.abs(self.lower), jnp.abs(self.upper))
         return jnp.where((y == 0) & jnp.isfinite(extent), extent, y)
 
-    def holds(self, y: Vector, gradient: Vector, margin: Any = 0) -> tuple[Mask, Mask]:
-        """The entries that descent presses against the lower and the upper bound."""
+    def holds(self, y: Vector, gradient: Vector, margin: Any = 0) -> Held:
         below = (y <= self.lower + margin) & (gradient > 0)
         above = (y >= self.upper - margin) & (gradient < 0)
-        return below | ((self.lower == self.upper) & ~above), above
+        return Held(below | ((self.lower == self.upper) & ~above), above)
+
+    def snap(self, y: Vector, held: Held) -> Vector:
+        """`y`, with each entry that is held on its bound."""
+        return jnp.where(held.above, self.upper, jnp.where(held.below, self.lower, y))
+
+    def inward(self, y: Vector, step: Vector) -> Vector:
+        """`y + step`, where an entry that would leave the bounds goes the other way."""
+        return self.clip(jnp.where(self.clip(y + step) == y + step, y + step, y - step))
 
 
 def _is_pair_for_each(bounds: Any) -> bool:

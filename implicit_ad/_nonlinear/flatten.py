@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from .._core.context import quiet
+from .._compile.context import quiet
 from .._core.layout import Layout, as_arrays
 from .._core.mistakes import calling
 from .._core.promotion import promote
-from .._core.tracing import Traced, trace
+from .._compile.tracing import Traced, trace
+from .._core.reverse_rules import with_forward_mode
 from .._core.vectors import Scalar, Vector
 from .._implicit import square_residual
 from .problem import Fit, FixedPoint, Minimum, Problem
@@ -34,7 +35,7 @@ def flatten(
         y0 = promote(as_arrays(y0, "y0"), output, to_complex=not kind.minimises)
         layout = Layout.of(y0)
         y = layout.flatten(y0)
-        return trace(flat_fn, (fn, args), y), y, layout
+        return with_forward_mode(trace(flat_fn, (fn, args), y).pinned()), y, layout
 
 
 def _output_and_aux(out: Any) -> tuple[PyTree, PyTree]:

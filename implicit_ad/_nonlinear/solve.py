@@ -6,27 +6,29 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from .._core.extras import require
 from .._core.failure import OnFailure, differentiate_if
 from .._core.mistakes import wrong_kind
 from .._core.results import Code, Result
 from .._core.solution import Label, Solution
-from .._core.trees import stop_gradient
+from .._compile.trees import stop_gradient, when
 from .._core.vectors import Vector
 from .._linear.backend import Backend, System
-from .._linear.batches import per_member
+from .._compile.calls import one_kernel
 from .._linear.choice import choose
 from .._linear.refinement import refined
 from .accuracy import Accuracy
 from .adjoints import AbstractNonlinearAdjoint, ImplicitAdjoint, Run
 from .bounds import Box
+from .driver import Driver, Outcome, Settings
 from .flatten import flatten
-from .loop import Outcome, iterate, replay
 from .problem import Problem
-from .solvers.base import AbstractNonlinearSolver
-from .solvers.choice import choose_solver, require_suitable
+from .solvers.base import AbstractNonlinearSolver, Method
+from .solvers.choice import as_method, choose_solver, require_suitable
 from .solvers.external import Answer, External
 
 
@@ -38,14 +40,14 @@ class Options:
     adjoint: Any
     bounds: Any
     has_aux: bool
-    max_steps: int
     accept_unconverged: bool
+    settings: Settings
 
 
 class _Plan(eqx.Module):
     """How to solve a problem and differentiate it. `backend` is the derivative's."""
 
-    solver: AbstractNonlinearSolver
+    solver: Method
     adjoint: AbstractNonlinearAdjoint
     backend: Backend
     max_steps: int = eqx.field(static=True)
@@ -65,7 +67,9 @@ def solve(
     """Solve a problem of the given `kind`. The arguments are those of `root_find`."""
     on_failure = OnFailure.of(throw)
     adjoint = ImplicitAdjoint() if options.adjoint is None else options.adjoint
-    _validate(adjoint, options.max_steps)
+    _validate(adjoint, options.settings.max_steps)
+    if options.settings.progress:
+        require("tqdm", "progress")
     traced, y, layout = flatten(kind, fn, y0, args, options.has_aux)
     box = Box.of(options.bounds, layout)
     require_suitable(options.solver, kind, y.size, box is not None, adjoint.unrolls)
@@ -82,17 +86,17 @@ def solve(
     backends = _backends(solver, adjoint, system, options.accept_unconverged)
     problem = kind(traced, accuracy, box, backends[0], layout, adjoint.unrolls)
     derivative = refined(backends[1]) if kind.minimises else backends[1]
-    settings = int(options.max_steps), options.has_aux, options.accept_unconverged
-    plan = _Plan(solver, adjoint, derivative, *settings, on_failure)
-    frozen, solver, guess = stop_gradient((problem, solver, y))
-    outcome = _iterate(frozen, solver, guess, plan.max_steps)
+    method, settings = as_method(solver, kind), options.settings
+    flags = options.has_aux, options.accept_unconverged
+    plan = _Plan(method, adjoint, derivative, int(settings.max_steps), *flags, on_failure)
+    outcome = _iterate(*stop_gradient((problem, method, y)), settings)
     y, aux = _differentiable(problem, y, outcome, plan)
     code, stats = outcome.code, outcome.stats | {"linear_solver": Label(backends[0].name)}
 
     # Outside jit, so that an eager call raises a plain Python error.
     failure = jnp.where(_is_acceptable(code, options.accept_unconverged), 0, code)
     y, aux, ok = on_failure.report(failure, (y, aux, code == Code.success))
-    return Solution(layout.unflatten(y), ok, Result(code), stats, aux)
+    return Solution(layout.unflatten(y), ok, Result(code), stats, aux, history=outcome.history)
 
 
 def _backends(
@@ -109,10 +113,9 @@ def _backends(
 
 # Compiled apart from the derivative, so that outside jit every mode shares the loop.
 @eqx.filter_jit
-def _iterate(
-    problem: Problem, solver: AbstractNonlinearSolver, y0: Vector, max_steps: int
-) -> Outcome:
-    return per_member(lambda: iterate(problem, solver, y0, max_steps), problem.backend)
+def _iterate(problem: Problem, solver: Method, y0: Vector, settings: Settings) -> Outcome:
+    run = Driver(problem, solver, y0, settings).run
+    return one_kernel(run, tiny=True) if problem.backend.tiny else run()
 
 
 @eqx.filter_jit
@@ -121,14 +124,12 @@ def _differentiable(
 ) -> tuple[Vector, PyTree]:
     """The answer and the aux there, with their derivatives."""
     frozen, solver = stop_gradient((problem, plan.solver))
-    settled, _ = frozen.settle(outcome.y)
-    near = dataclasses.replace(
-        settled, fn=problem.fn, box=problem.box, backend=plan.backend
-    )
-    repeat = _Replay(solver, y0, outcome.reached, plan.max_steps)
-    run = Run(
-        plan.on_failure is OnFailure.RAISE, repeat if plan.adjoint.unrolls else None
-    )
+    near = dataclasses.replace(problem, backend=plan.backend)
+    if outcome.held is not None:
+        near = dataclasses.replace(near, held=outcome.held)  # type: ignore[call-arg]
+    replay = _Replay(solver, y0, outcome.reached, plan.max_steps)
+    throw = plan.on_failure is OnFailure.RAISE
+    run = Run(throw, replay if plan.adjoint.unrolls else None, outcome.correction)
 
     def attach(inputs: tuple) -> tuple[Vector, PyTree]:
         adjoint, problem, y, run = inputs
@@ -136,7 +137,7 @@ def _differentiable(
         return y, problem.aux(y) if plan.has_aux else None
 
     inputs = plan.adjoint, near, outcome.y, run
-    if plan.on_failure is OnFailure.RAISE:
+    if throw:
         return attach(inputs)
     fallback = outcome.y, frozen.aux(outcome.y) if plan.has_aux else None
     usable = _is_acceptable(outcome.code, plan.accept_unconverged)
@@ -144,13 +145,25 @@ def _differentiable(
 
 
 class _Replay(eqx.Module):
-    solver: AbstractNonlinearSolver
+    """The iterate after `steps` steps, from a loop that every mode can differentiate."""
+
+    solver: Method
     y0: Vector
     steps: Array
     max_steps: int = eqx.field(static=True)
 
     def __call__(self, problem: Problem) -> Vector:
-        return replay(problem, self.solver, self.y0, self.steps, self.max_steps)
+        if getattr(problem, "held", None) is not None:
+            problem = dataclasses.replace(problem, held=None)  # type: ignore[call-arg]
+
+        @jax.checkpoint
+        def body(carry: tuple, k: Array) -> tuple[tuple, None]:
+            advance = lambda: self.solver.step(problem, *carry)[:2]
+            return when(k < self.steps, advance, carry), None
+
+        y0 = problem.clip(self.y0)
+        start = y0, self.solver.init(problem, y0)
+        return jax.lax.scan(body, start, jnp.arange(self.max_steps, dtype=jnp.int32))[0][0]
 
 
 def _is_acceptable(code: Array, accept_unconverged: bool) -> Array:

@@ -6,7 +6,7 @@ from jaxtyping import Array, Int
 
 from .._core.layout import Layout
 from .._core.results import Code, first_failure
-from .._core.trees import stop_gradient
+from .._compile.trees import stop_gradient
 from .._core.vectors import Scalar, Vector
 from .._linear.backend import Backend, Operator, System
 from .._linear.choice import choose
@@ -54,7 +54,7 @@ class Constraints(eqx.Module):
         )
         frozen, *rest, y = stop_gradient((self, equation, t, y0, sol.value))
         _, jacobian = Operator.jacobian(lambda y: frozen._residual(*rest, y), y)
-        factors = frozen.backend.certify(frozen.backend.factorise(jacobian), jacobian)
+        factors = frozen.backend.certify(frozen.backend.factorise(jacobian))
         # Any Jacobian looks singular where Newton's method has stalled on it.
         high = factors.singular & (sol.ok | jnp.all(y == y0))
         code = first_failure((high, Code.high_index), (~sol.ok, Code.inconsistent_start))

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from .._core.trees import stop_gradient
+from .._compile.trees import stop_gradient
 from .._core.vectors import Flag, Scalar, Vector, max_norm
 
 # Hairer, Norsett & Wanner, Solving ODEs I, section II.4, with the proportional term of

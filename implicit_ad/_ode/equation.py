@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core.tolerance import Tolerance
-from .._core.trees import stop_gradient
+from .._compile.trees import stop_gradient
 from .._core.vectors import Flag, Scalar, Vector
 from .._linear.backend import Backend, Factors, Operator, linear_solve
 from .mass import apply
@@ -35,6 +35,10 @@ class Equation(eqx.Module):
     window: tuple[Scalar, Scalar] | None = None
     adaptive: bool = eqx.field(static=True, default=True)
     interpolates: bool = eqx.field(static=True, default=True)
+
+    @property
+    def tiny(self) -> bool:
+        return self.backend is not None and self.backend.tiny
 
     def field(self, t: Scalar, y: Vector) -> Vector:
         """The right-hand side."""

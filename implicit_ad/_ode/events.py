@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._core.vectors import Scalar, Vector
-from .._linear.tiny import Elimination
+from .._linear.dense import Elimination
 from .segment import Segment
 from .steppers.stages import as_root
 

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._core.results import Code, first_failure
-from .._core.trees import floats, put, rows_like, select, stop_gradient, take
-from .._core.unstable import unvmap_any
+from .._compile.trees import floats, put, rows_like, select, stop_gradient, take
+from .._compile.unstable import unvmap_any
 from .._core.vectors import Flag, Scalar, Vector, all_finite, rms
-from .._linear.batches import per_member
-from . import progress
+from .._compile.calls import one_kernel
+from .._core import progress
 from .controller import Pace, smallest_step
 from .crossings import Sighting, Watch, carry_on, look
 from .probe import Probe, probe_direction
@@ -102,7 +102,7 @@ def integrate(
     """Solve `problem`, without derivatives. With `skip`, stop at the start."""
     problem = stop_gradient(problem)
     run = lambda: _integrate(problem, recording, skip)
-    return per_member(run, problem.equation.backend, long=True)
+    return one_kernel(run, tiny=problem.equation.tiny)
 
 
 def _integrate(problem: Problem, recording: Recording | None, skip: Any) -> Trajectory:
@@ -127,7 +127,7 @@ def _integrate(problem: Problem, recording: Recording | None, skip: Any) -> Traj
         (front, ys, segments, history, jnp.int32(-1)),
     )
     if problem.progress:
-        progress.close(front.tally.code == Code.success)
+        progress.close("odeint", front.tally.code == Code.success)
     segments = jax.tree.map(lambda x: x[:rows], segments)
     return Trajectory(ys[:-1], front.node.value, segments, front.tally, history)
 
@@ -202,7 +202,7 @@ class _Loop:
         front = self._next(front, pushed, probe, error, accepted, reached)
         if problem.progress:
             done = (front.node.value.t - problem.t0) / (problem.ts[-1] - problem.t0)
-            shown = progress.report(shown, done, ~front.done)
+            shown = progress.report_fraction("odeint", shown, done, ~front.done)
         return front, ys, segments, history, shown
 
     def _error(self, front: _Front, pushed: Pushed[_Trial]) -> tuple[Any, Scalar]:

@@ -13,9 +13,9 @@ from .._core.failure import OnFailure
 from .._core.layout import Layout
 from .._core.mistakes import wrong_kind
 from .._core.results import Code, first_failure
-from .._core.sharding import on_any_mesh
+from .._compile.sharding import on_any_mesh
 from .._core.solution import Solution
-from .._core.trees import stop_gradient
+from .._compile.trees import stop_gradient
 from .adjoints.base import AbstractODEAdjoint
 from .adjoints.discrete import DiscreteAdjoint
 from .events import Event

@@ -8,7 +8,7 @@ from jaxtyping import Array
 from .._core.layout import Layout
 from .._core.results import Code, Result
 from .._core.solution import EventEnd, EventRecord, Label, Solution
-from .._core.trees import stop_gradient
+from .._compile.trees import stop_gradient
 from .events import EventLog
 from .loop import Tally, Trajectory
 from .problem import Problem

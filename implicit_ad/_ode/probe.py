@@ -12,7 +12,7 @@ from jaxtyping import Array, Int
 
 from .._core.noise import noise
 from .._core.tolerance import Tolerance
-from .._core.trees import select
+from .._compile.trees import select
 from .._core.vectors import Flag, Scalar, Vector, all_finite, max_norm, rms
 
 # The tangent has no scale of its own, so its error is judged against its own size. If

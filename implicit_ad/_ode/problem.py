@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from .._core.failure import OnFailure
 from .._core.results import Code, first_failure
-from .._core.trees import stop_gradient
+from .._compile.trees import stop_gradient
 from .._core.vectors import Flag, Scalar, Vector, all_finite
 from .constraints import Constraints
 from .controller import Controller

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
-from .._core.context import quiet
+from .._compile.context import quiet
 from .._core.layout import Layout, as_arrays
 from .._core.mistakes import calling, wrong_kind
 from .._core.promotion import promote
 from .._core.results import Code, first_failure
 from .._core.tolerance import Tolerance
-from .._core.tracing import Traced, trace
-from .._core.unstable import weak_float
+from .._compile.tracing import Traced, trace
+from .._compile.unstable import weak_float
 from .._core.vectors import Scalar, Vector
 from .._linear.backend import System
 from .._linear.choice import choose
@@ -114,7 +114,7 @@ class Setup:
         reset = event.reset and _trace_state(
             event.reset, "reset", self.args, self.layout, self.t0
         )
-        return FlatEvent(traced, reset, event.direction, event.record)
+        return FlatEvent(traced.pinned(), reset, event.direction, event.record)
 
 
 def with_backend(
@@ -149,7 +149,7 @@ def _trace_state(
 
     # An inner solve that fails at a trial step must only reject that step.
     with quiet(True), calling(fn, name, "t", "y", "args"):
-        return trace(flat, (fn, args), t, jnp.zeros(layout.size, layout.dtype))
+        return trace(flat, (fn, args), t, jnp.zeros(layout.size, layout.dtype)).pinned()
 
 
 def _numbers(out: PyTree) -> PyTree:

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 import equinox as eqx
 from jaxtyping import Array, PyTree
 
-from .._core.trees import floats, is_inexact, partial_jvp, with_floats
+from .._compile.trees import floats, is_inexact, partial_jvp, with_floats
 
 T = TypeVar("T")
 

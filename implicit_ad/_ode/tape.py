@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
-from .._core.trees import put, rows_like, select, take
+from .._compile.trees import put, rows_like, select, take
 
 Index = Int[Array, ""]
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, PyTree
 
 from .. import AbstractStepper, ODEStep
 from .._core.extras import require
-from .._core.trees import select
+from .._compile.trees import select
 from .._core.vectors import nonzero_or_one
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from implicit_ad._core.kernel import one_kernel
+from implicit_ad._compile.calls import one_kernel
 
 
 def everything(x):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import implicit_ad as iad
-from implicit_ad._core.tracing import trace
+from implicit_ad._compile.tracing import trace
 
 
 def program(fn):

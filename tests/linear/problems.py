@@ -48,9 +48,9 @@ def both_solves(linear_solver, n, dtype=np.float64):
     def solves(matrix, b):
         backend = backend_for(lambda v: (matrix @ v).real, n, linear_solver, dtype)
         operator = Operator(lambda v: matrix @ v, b, (b.real,))
-        factors = backend.certify(backend.factorise(operator), operator)
-        x, ok = backend.solve(factors, operator.matvec, b)
-        z, found = backend.solve(factors, lambda v: v @ matrix, b, transpose=True)
+        factors = backend.certify(backend.factorise(operator))
+        _, x, ok = backend.solve_at_root(factors, operator.matvec, 0 * b, b, False)
+        _, z, found = backend.solve_at_root(factors, lambda v: v @ matrix, 0 * b, b, True)
         return (x, ok & ~factors.singular), (z, found & ~factors.singular)
 
     return solves

@@ -8,7 +8,7 @@ import optimistix as optx
 import pytest
 
 import implicit_ad as iad
-from implicit_ad._core.context import portable
+from implicit_ad._compile.context import portable
 from tests.nonlinear.cubic import POSED, SOLVERS
 
 STAGED = SOLVERS | {

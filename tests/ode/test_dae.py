@@ -7,7 +7,7 @@ import pytest
 import scipy.linalg
 
 import implicit_ad as iad
-from implicit_ad._core.context import portable
+from implicit_ad._compile.context import portable
 
 
 def square_root(t, y, p):

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..._core.callback import direct_callback, pure_callback
-from ..._core.unstable import Primitive, ShapedArray, batching, lowering_target, mlir
+from ..._compile.callback import direct_callback, pure_callback
+from ..._compile.unstable import Primitive, ShapedArray, batching, lowering_target, mlir
 from ..._core.vectors import Flag
 
 

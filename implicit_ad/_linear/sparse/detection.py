@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from ..._core.tracing import Program, Traced, trace
-from ..._core.trees import is_inexact, is_tracer
-from ..._core.unstable import eval_context
+from ..._compile.tracing import Program, Traced, trace
+from ..._compile.trees import is_inexact, is_tracer
+from ..._compile.unstable import eval_context
 from ..backend import System
 from .pattern import Pattern, import_asdex
 from .skeleton import Skeleton, Undetectable

@@ -14,7 +14,7 @@ import scipy
 from jaxtyping import Array, Inexact
 
 from ..._core.extras import require
-from ..._core.unstable import old_core_names
+from ..._compile.unstable import old_core_names
 from ..backend import Operator
 from ..products import map_products
 

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..._core.unstable import Literal, Tracer, eval_context
+from ..._compile.unstable import Literal, Tracer, eval_context
 
 _ENTRYWISE = {
     *("add", "add_any", "sub", "neg", "mul", "div", "select_n", "copy", "copy_p"),

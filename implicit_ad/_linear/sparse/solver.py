@@ -11,9 +11,9 @@ import numpy as np
 import scipy
 from jaxtyping import Array
 
-from ..._core.trees import is_tracer
+from ..._compile.trees import is_tracer
 from ..._core.vectors import Flag, Scalar, Vector, all_finite
-from ..backend import Backend, Factors, Matvec, Operator, System
+from ..backend import ROUGH, Backend, Factors, Matvec, Operator, System
 from . import host
 from .callback import call_host
 from .detection import Limits, detect
@@ -145,14 +145,23 @@ class Sparse(Backend):
         other = None if self.elsewhere is None else self.elsewhere.factorise(operator)
         return Factors((values, other), ~all_finite(values))
 
-    def certify(self, factors: Factors, operator: Operator) -> Factors:
+    def certify(self, factors: Factors) -> Factors:
+        values, test = factors.data[0], host.IsSingular(self.pattern, self.reuse)
+        flag, _ = self._call(test, values, 0, jnp.zeros_like(values[0, :1].real))
+        return Factors(factors.data, factors.singular | (flag[0] == 1))
+
+    def solve_at_root(
+        self, factors: Factors, matvec: Matvec, test: Vector, b: Vector, transpose: bool
+    ) -> tuple[Vector, Vector, Flag]:
         values, other = factors.data
-        test = host.IsSingular(self.pattern, self.reuse)
-        flag, called = self._call(test, values, 0, jnp.zeros_like(values[0, :1].real))
-        if self.elsewhere is not None:
-            certify = self.elsewhere.certify
-            other = jax.lax.cond(called, lambda: other, lambda: certify(other, operator))
-        return Factors((values, other), factors.singular | (flag[0] == 1))
+        solve = host.Solve(self.pattern, self.reuse, transpose)
+        z, _ = self._call(solve, values, ROUGH, test)
+        x, called = self._call(solve, values, 0, b)
+        on_host = lambda: (z, x, all_finite(x))
+        if (backend := self.elsewhere) is None:
+            return on_host()
+        instead = lambda: backend.solve_at_root(other, matvec, test, b, transpose)
+        return jax.lax.cond(called, on_host, instead)
 
     def solve(
         self,

@@ -1,16 +1,14 @@
 """Anderson acceleration."""
 
-import dataclasses
 import enum
-from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from ..._core.devices import sum_over_span
+from ..._compile.devices import sum_over_span
+from ..._compile.trees import put, select, stop_gradient, when
 from ..._core.results import Code, first_failure
-from ..._core.trees import put, select, stop_gradient
 from ..._core.vectors import (
     Flag,
     Scalar,
@@ -18,14 +16,16 @@ from ..._core.vectors import (
     dot,
     length,
     matmul,
-    max_norm,
-    max_ratio,
-    nonzero_or_one,
+    maxima,
     zeros_after,
 )
+from ..._linear.backend import Operator
 from ..._linear.inverse import gauss_jordan
+from ..accuracy import Scale
+from ..driver import Move, Turn
+from ..evaluation import Evaluation, Request
 from ..problem import FixedPoint, Problem
-from .base import Status, Tracked, Work, inverse_slope, newton_correction
+from .base import Method, inverse_slope
 
 # A short history is cheap for long vectors; for short ones a long one costs nothing.
 _SHORT = 1024
@@ -33,9 +33,11 @@ _DEPTHS = ((_SHORT, 20), (2**19, 5), (jnp.inf, 2))
 _MAX_RISE, _MAX_REJECTIONS, _BLOW_UP = 2, 3, 1e8
 # How many steps may pass with no lower residual: far from a solution, and near one.
 _PATIENCE, _PATIENCE_IN_NOISE = 30, 10
+# How many times the step the error is taken to be.
+_CAUTION = 3
 
 
-class _Stage(enum.IntEnum):
+class _Attempt(enum.IntEnum):
     guarded = 0
     plain = 1
     free = 2
@@ -100,35 +102,26 @@ class _History(eqx.Module):
 
 
 class _State(eqx.Module):
-    """The plain step is `-mixing * residual`.
+    """The plain step from `point` is `-mixing * residual`.
 
     Attributes:
-        history: A `_History`. One of long vectors is dropped during a check.
+        plain: The trial that is out is such a step.
         rejections: How many trials in a row have been rejected.
-        reach: The longest step to try next.
-        lowest: The stage's lowest residual, which is `idle` steps old.
-        caution: How many times the step the error is taken to be.
-        stride: The last step, in tolerances.
-        near: It was as short as noise might make it.
+        first: The attempt's first residual.
+        lowest: Its lowest, which is `idle` steps old.
     """
 
-    status: Status
-    work: Work
-    start: _Point
     point: _Point
-    history: Any
+    history: _History
     mixing: Scalar
-    stage: Int[Array, ""]
+    plain: Flag
     rejections: Int[Array, ""]
-    reach: Scalar
+    first: Scalar
     lowest: Scalar
     idle: Int[Array, ""]
-    caution: Scalar
-    stride: Scalar
-    near: Flag
 
 
-class Anderson(Tracked):
+class Anderson(Method):
     """The default solver for fixed points: Anderson acceleration, with safeguards.
 
     Each step calls `fn` once, and combines the last few iterates so that their residuals
@@ -151,133 +144,82 @@ class Anderson(Tracked):
         ```
     """
 
-    _takes_correction = True
+    _attempts = len(_Attempt)
 
     def _default_rtol(self, minimises: bool, size: int) -> dict[str, float]:
         # The largest of very many rounding errors leaves less room.
         return {"float64": 1e-9, "float32": 1e-5 if size <= _SHORT else 2e-4}
 
-    def init(self, problem: Problem, y: Vector) -> _State:
-        start, zero = _evaluate(problem, y), jnp.int32(0)
-        one = jnp.ones((), y.dtype)
-        is_map = isinstance(problem, FixedPoint)
-        return _State(
-            Status(
-                start.merit, first_failure((~jnp.isfinite(start.merit), Code.diverged))
-            ),
-            Work.none().plus(1),
-            start,
-            start,
-            _History.empty(y) if y.size <= _SHORT else None,
-            mixing=one if is_map else inverse_slope(problem, y),
-            stage=zero,
-            rejections=zero,
-            reach=jnp.inf * one,
-            lowest=start.merit,
-            idle=zero,
-            caution=3 * one,
-            stride=jnp.inf * one,
-            near=jnp.array(True),
-        )
+    def _start(self, problem: Problem, y: Vector) -> _State:
+        one, zero = jnp.ones((), y.dtype), jnp.int32(0)
+        point, history = _Point(y, zeros_after(y), one), _History.empty(y)
+        return _State(point, history, one, jnp.array(True), zero, one, one, zero)
 
-    def step(
-        self, problem: Problem, y: Vector, state: _State
-    ) -> tuple[Vector, _State, Flag]:
-        last = state.point
-        step, plain = _propose(state)
-        trial = _evaluate(problem, problem.clip(last.y + step))
-        accept = jnp.isfinite(trial.merit) & (
-            plain | (trial.merit <= _MAX_RISE * last.merit)
-        )
-        point = select(accept, trial, last)
-        step = stop_gradient(step)
-        stride = max_ratio(step, problem.accuracy.aim(stop_gradient(point.y)))
-        done = (accept & (stride * state.caution <= 1)) | (point.merit == 0)
+    def _receive(self, problem: Problem, state: _State, at: Evaluation, turn: Turn) -> Move:
+        mixing = state.mixing
+        if not isinstance(problem, FixedPoint):
+            mixing = when(turn.start, lambda: inverse_slope(at.jacobian, at.residual), mixing)
+        trial = _Point(at.y, at.residual, at.merit)
+        state, request = _advance(problem, state, trial, at.scale, mixing, turn)
+        return Move(request, state, ~turn.start)
 
-        improved = point.merit < state.lowest
-        idle = jnp.where(improved, 0, state.idle + 1)
-        near = problem.accuracy.within_noise(stop_gradient(point.y), step)
-        done |= near & (idle >= _PATIENCE_IN_NOISE) & (state.stage != _Stage.plain)
-        blown = point.merit > _BLOW_UP * state.start.merit
-        lost = blown | ((idle >= _PATIENCE) & (state.stage == _Stage.guarded))
-        # Plain iteration may converge after any length of time without progress.
-        lost |= (idle >= 3 * _PATIENCE) & (near | (state.stage == _Stage.free))
-        restart = lost & ~done & (state.stage < _Stage.free)
-        code = first_failure((lost & ~restart & ~done, Code.diverged))
+    def init(self, problem: Problem, y: Vector) -> tuple:
+        state, mixing = self._start(problem, y), jnp.ones((), y.dtype)
+        if not isinstance(problem, FixedPoint):
+            frozen, point = stop_gradient((problem, y))
+            residual, jacobian = Operator.jacobian(frozen.residual, point)
+            mixing = inverse_slope(jacobian.matvec, residual)
+        turn = Turn(jnp.array(True), jnp.int32(0), jnp.array(True))
+        return *_evaluate(problem, state, y, mixing, turn), y, y, turn.attempt
 
-        change = trial.residual - last.residual
-        image = trial.y - last.y - state.mixing * change
-        exhausted = state.rejections >= _MAX_REJECTIONS
-        point = select(restart, state.start, point)
-        state = dataclasses.replace(
-            state,
-            status=Status(point.merit, code),
-            work=state.work.plus(1),
-            point=point,
-            history=state.history.with_pair(change, image, ~restart & ~exhausted),
-            stage=state.stage + restart,
-            rejections=jnp.where(accept | restart | exhausted, 0, state.rejections + 1),
-            reach=jnp.where(accept | restart, jnp.inf, length(step) / 2),
-            lowest=jnp.where(improved | restart, point.merit, state.lowest),
-            idle=jnp.where(restart, 0, idle),
-            stride=stride,
-            near=near,
-        )
-        return point.y, state, done
-
-    def _equip(self, y: Vector, state: _State) -> _State:
-        return dataclasses.replace(state, history=state.history or _History.empty(y))
-
-    def _correction(self, problem: Problem, y: Vector, state: _State) -> Vector:
-        # A solve on a budget may end far from the solution, where a check is wasted.
-        plausible = problem.backend.direct or state.near | (state.point.merit == 0)
-        return newton_correction(problem, y, plausible)
-
-    def _resume(
-        self, problem: Problem, y: Vector, state: _State, error: Scalar
-    ) -> _State:
-        caution = jnp.fmin(2 * error / state.stride, 1e3 * state.caution)
-        state = dataclasses.replace(
-            state, caution=jnp.maximum(caution, 2 * state.caution)
-        )
-        stuck = (
-            (state.point.merit == 0) | (state.idle >= _PATIENCE_IN_NOISE) | (error <= 1)
-        )
-        accuracy = problem.accuracy
-        noise = (error > 1) & (error <= max_norm(accuracy.noisy(y) / accuracy.allowed(y)))
-        # A leap may have landed where the map has only flattened out.
-        restart = stuck & ~noise & (state.stage == _Stage.guarded)
-        status = Status(
-            state.status.merit, first_failure((stuck & ~restart, Code.stalled))
-        )
-        return dataclasses.replace(
-            state,
-            status=status,
-            history=state.history if y.size <= _SHORT else None,
-            point=select(restart, state.start, state.point),
-            stage=state.stage + restart,
-            lowest=jnp.where(restart, state.start.merit, state.lowest),
-            idle=jnp.where(restart, 0, state.idle),
-        )
+    def step(self, problem: Problem, y: Vector, state: tuple) -> tuple[Vector, tuple, Flag]:
+        inner, request, y0, last, attempt = state
+        lost, moved = (request.code != 0) & (attempt + 1 < self._attempts), (y != last).any()
+        turn = Turn(lost | moved, attempt + lost.astype(jnp.int32), jnp.array(True))
+        trial = jnp.where(lost, y0, jnp.where(moved, y, request.y))
+        inner, onward = _evaluate(problem, inner, trial, inner.mixing, turn)
+        y = inner.point.y
+        return y, (inner, onward, y0, y, turn.attempt), onward.claim
 
 
-def _evaluate(problem: Problem, y: Vector) -> _Point:
+def _evaluate(problem: Problem, state: _State, y: Vector, mixing: Scalar, turn: Turn) -> tuple:
     residual = problem.residual(y)
-    return _Point(y, residual, length(stop_gradient(residual)))
+    merit = jnp.nan_to_num(length(stop_gradient(residual)), nan=jnp.inf, posinf=jnp.inf)
+    return _advance(problem, state, _Point(y, residual, merit), problem.accuracy.at(y), mixing, turn)
 
 
-def _propose(state: _State) -> tuple[Vector, Flag]:
-    """The next step, and whether it is a plain one."""
-    residual = state.point.residual
-    plain = -state.mixing * residual
-    accelerated = plain - state.history.extrapolation(residual)
+def _advance(
+    problem: Problem, state: _State, trial: _Point, scale: Scale, mixing: Scalar, turn: Turn
+) -> tuple[_State, Request]:
+    last, start, attempt = state.point, turn.start, turn.attempt
+    accept = start | ((trial.merit < jnp.inf) & (state.plain | (trial.merit <= _MAX_RISE * last.merit)))
+    point, moved = select(accept, trial, last), trial.y - last.y
+    change, exhausted = trial.residual - last.residual, state.rejections >= _MAX_REJECTIONS
+    history = state.history.with_pair(change, moved - mixing * change, ~start & ~exhausted)
+    rejections = jnp.where(accept | exhausted, 0, state.rejections + 1)
+
+    plain = -mixing * point.residual
+    accelerated = plain - history.extrapolation(point.residual)
     # Steps against the plain one lead to repelling fixed points, or off to infinity.
-    along = dot(accelerated / nonzero_or_one(state.point.merit), plain) > 0
-    allowed = jnp.where(state.stage == _Stage.guarded, along, state.stage == _Stage.free)
-    allowed &= state.history.used.any() & (state.rejections < _MAX_REJECTIONS)
+    along = dot(accelerated, point.residual) * mixing < 0
+    allowed = jnp.where(attempt == _Attempt.guarded, along, attempt == _Attempt.free)
+    allowed &= history.used.any() & (rejections < _MAX_REJECTIONS)
     step = jnp.where(allowed, accelerated, plain)
-    shrink = jnp.fmin(state.reach / length(stop_gradient(step)), 1)
-    return shrink * step, ~allowed
+    stride, noise, size, tried = maxima(step / scale.stop_tol, step / scale.noise_tol, step, moved)
+    step *= jnp.where(accept, 1, jnp.fmin(tried / (2 * size), 1))
+
+    improved, near = start | (point.merit < state.lowest), noise <= 1
+    idle, first = jnp.where(improved, 0, state.idle + 1), jnp.where(start, point.merit, state.first)
+    claim = accept & (_CAUTION * stride <= 1)
+    claim |= near & (idle >= _PATIENCE_IN_NOISE) & (attempt != _Attempt.plain)
+    lost = ~(point.merit <= _BLOW_UP * first) | (point.merit == jnp.inf)
+    lost |= (idle >= _PATIENCE) & (attempt == _Attempt.guarded)
+    # Plain iteration may converge after any length of time without progress.
+    lost |= (idle >= 3 * _PATIENCE) & (near | (attempt == _Attempt.free))
+    y = jnp.where(lost, point.y, problem.clip(point.y + step))
+    lowest = jnp.where(improved, point.merit, state.lowest)
+    state = _State(point, history, mixing, ~allowed, rejections, first, lowest, idle)
+    return state, Request.at(y, claim=claim, code=first_failure((lost & ~claim, Code.diverged)))
 
 
 def _dots(rows: Array, x: Vector) -> Array:

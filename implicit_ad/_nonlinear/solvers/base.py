@@ -1,35 +1,17 @@
-"""The protocol of a nonlinear solver."""
+"""The protocol of a nonlinear solver, and the private one that the loop drives."""
 
 import abc
 from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, PyTree
 
-from ..._core.trees import stop_gradient, when
 from ..._core.vectors import Flag, Scalar, Vector, dot, length, nonzero_or_one
+from ..._linear.backend import Matvec
+from ..driver import Move, Turn
+from ..evaluation import Evaluation
 from ..problem import Problem
-
-# The relative residual of an iterative solve whose result estimates an error.
-ESTIMATE_RTOL = 1e-3
-_ESTIMATE_RTOL_IN_FLOAT32 = 0.05
-
-
-class Status(eqx.Module):
-    """What the loop needs to know after a step.
-
-    Attributes:
-        merit: As `problem.merit`, or infinite if not known yet.
-        code: Why the solver has given up; zero until then.
-    """
-
-    merit: Scalar
-    code: Int[Array, ""]
-
-    @classmethod
-    def start(cls, y: Vector) -> "Status":
-        return cls(jnp.array(jnp.inf, y.dtype), jnp.int32(0))
 
 
 class AbstractNonlinearSolver(eqx.Module):
@@ -71,10 +53,6 @@ class AbstractNonlinearSolver(eqx.Module):
     atol: PyTree = None
     linear_solver: Any = None
 
-    # Whether a claim of success rests on the error, and not only on a short step.
-    _estimates_error: ClassVar[bool] = False
-    # Whether an accepted answer gains the correction that the check has found for it.
-    _takes_correction: ClassVar[bool] = False
     # How many times its tolerance the error of an accepted answer may be.
     _slack: ClassVar[float] = 1.0
     # The fraction of its guess below which the check takes an entry for zero.
@@ -94,79 +72,41 @@ class AbstractNonlinearSolver(eqx.Module):
         """`rtol` for each precision, if it is `None`."""
         return {"float64": 1e-9, "float32": 1e-5}
 
-    def _equip(self, y: Vector, state: PyTree) -> PyTree:
-        """`state` with its workspace, which `_resume` may drop to save memory."""
-        return state
-
-    def _status(self, problem: Problem, y: Vector, state: PyTree) -> Status:
-        """How good `y` is. A solver that knows already can save this evaluation."""
-        return Status(problem.merit(y), jnp.int32(0))
-
-    def _correction(self, problem: Problem, y: Vector, state: PyTree) -> Vector:
-        """The Newton correction at `y`, for the check; NaN if there is none."""
-        return newton_correction(problem, y)
-
-    def _resume(
-        self, problem: Problem, y: Vector, state: PyTree, error: Scalar
-    ) -> PyTree:
-        """The state to go on from, if the check finds `error` times the allowed error."""
-        return state
-
-    def _work(
-        self, problem: Problem, state: PyTree, steps: Array, checks: Array
-    ) -> tuple[Array, Array]:
-        """The evaluations of `fn` and the factorisations so far."""
-        return 1 + 2 * steps + checks, checks
+    def _failure(self, state: PyTree) -> Any:
+        """The code of why it can go no further, or zero."""
+        return 0
 
 
-class Tracked(AbstractNonlinearSolver):
-    """A solver that estimates its error, and whose state has `status` and `work`."""
+class Method(AbstractNonlinearSolver):
+    """A solver that is given evaluations by the loop, and never calls `fn` itself."""
 
-    _estimates_error = True
+    # How often it may start, each time that it has got nowhere.
+    _attempts: ClassVar[int] = 1
+    # Whether it goes on from, and at last returns, the point that the check has corrected.
+    _polished: ClassVar[bool] = True
+    # Whether a fit's model is to need only first derivatives.
+    _gauss_newton: ClassVar[bool] = False
 
-    def _status(self, problem: Problem, y: Vector, state: Any) -> Status:
-        return state.status
+    @abc.abstractmethod
+    def _start(self, problem: Problem, y: Vector) -> PyTree:
+        """A state of the right types. The first evaluation is to fill it."""
 
-    def _work(
-        self, problem: Problem, state: Any, steps: Array, checks: Array
-    ) -> tuple[Array, Array]:
-        return state.work.evaluations, state.work.factorisations
+    @abc.abstractmethod
+    def _receive(self, problem: Problem, state: Any, at: Evaluation, turn: Turn) -> Move:
+        """What to evaluate after `at`, which answers its last request."""
 
+    def _linearises(self, problem: Problem) -> bool:
+        """Whether its first point needs a Jacobian."""
+        return False
 
-class Work(eqx.Module):
-    """Counts for `sol.stats`."""
-
-    evaluations: Int[Array, ""]
-    factorisations: Int[Array, ""]
-
-    @classmethod
-    def none(cls) -> "Work":
-        return cls(jnp.int32(0), jnp.int32(0))
-
-    def plus(self, evaluations: Any = 0, factorisations: Any = 0) -> "Work":
-        counts = self.evaluations + evaluations, self.factorisations + factorisations
-        return Work(*(jnp.asarray(count, jnp.int32) for count in counts))
+    def _origin(self, problem: Problem, y0: Vector, reached: Vector, attempt: Array) -> Vector:
+        """Where a later attempt starts."""
+        return y0
 
 
-def newton_correction(problem: Problem, y: Vector, wanted: Any = True) -> Vector:
-    """`-J^-1 F` at `y`, or NaN if that is not `wanted` or cannot be found."""
-    # In float32 the rest of a residual this small is rounding.
-    single = problem.layout.precision == "float32"
-    rtol = _ESTIMATE_RTOL_IN_FLOAT32 if single else ESTIMATE_RTOL
-
-    def solve() -> Vector:
-        value, jacobian = problem.linearise(y)
-        b = jnp.where(wanted, -value, 0)
-        correction, found = problem.solve(problem.factorise(jacobian), jacobian, b, rtol)
-        return jnp.where(found, correction, jnp.nan)
-
-    return solve() if wanted is True else when(wanted, solve, jnp.nan * y)
-
-
-def inverse_slope(problem: Problem, y: Vector) -> Scalar:
+def inverse_slope(jacobian: Matvec, residual: Vector) -> Scalar:
     """The multiple of the identity that best stands in for the inverse Jacobian."""
-    value, jacobian = stop_gradient(problem).linearise(stop_gradient(y))
-    unit = value / nonzero_or_one(length(value))
-    image = jacobian.matvec(unit)
+    unit = residual / nonzero_or_one(length(residual))
+    image = jacobian(unit)
     slope = jnp.where(dot(unit, image) < 0, -1, 1) / length(image)
     return jnp.where(jnp.isfinite(slope) & (slope != 0), slope, 1)

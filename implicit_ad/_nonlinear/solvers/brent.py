@@ -3,14 +3,16 @@
 import dataclasses
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Int
 
+from ..._compile.trees import select
 from ..._core.results import Code, first_failure
-from ..._core.trees import select
-from ..._core.vectors import Flag, Scalar, Vector
+from ..._core.vectors import Scalar, Vector
+from ..driver import Move, Turn
+from ..evaluation import Evaluation, Request
 from ..problem import Problem
-from .base import Status, Tracked, Work
+from .stepping import Driven
 
 
 class Sample(eqx.Module):
@@ -27,20 +29,18 @@ class _State(eqx.Module):
         previous: What `best` was before.
         step: The last step.
         older_step: The one before it.
-        shrink: The fraction of the next step to take, after trials that were NaN.
+        count: The evaluations so far: of the guess, of the two bounds, and then trials.
     """
 
-    status: Status
-    work: Work
     best: Sample
     far: Sample
     previous: Sample
     step: Scalar
     older_step: Scalar
-    shrink: Scalar
+    count: Int[Array, ""]
 
 
-class Brent(Tracked):
+class Brent(Driven):
     """Brent's method for one unknown, within the bracket that `bounds` gives.
 
     It interpolates where that is fast and bisects where it is not, so it always closes
@@ -59,71 +59,42 @@ class Brent(Tracked):
         ```
     """
 
-    _takes_correction = True
+    def _start(self, problem: Problem, y: Vector) -> _State:
+        sample = Sample(y[0], y[0])
+        return _State(sample, sample, sample, y[0], y[0], jnp.int32(0))
 
-    def init(self, problem: Problem, y: Vector) -> _State:
-        lower, upper, code = bracket(problem)
-        best, far = _ordered(upper, lower)
-        width = upper.x - lower.x
-        status = Status(jnp.full_like(width, jnp.inf), code)
-        return _State(
-            status, Work.none().plus(2), best, far, far, width, width, 0 * width + 1
-        )
-
-    def step(
-        self, problem: Problem, y: Vector, state: _State
-    ) -> tuple[Vector, _State, Flag]:
-        last = state.best
-        step, older_step = _next_step(state, _resolution(problem, last))
-        x = last.x + state.shrink * step
-        new = Sample(x, problem.residual(x[None])[0])
-        crossed = jnp.sign(new.f) != jnp.sign(last.f)
-        step, older_step = select(crossed, (x - last.x,) * 2, (step, older_step))
+    def _receive(self, problem: Problem, state: _State, at: Evaluation, turn: Turn) -> Move:
+        assert problem.box is not None
+        new, last, count = Sample(at.y[0], at.residual[0]), state.best, state.count
+        crossed = (jnp.sign(new.f) != jnp.sign(last.f)) | (count == 2)
+        steps = select(crossed, (new.x - last.x,) * 2, (state.step, state.older_step))
         best, far = _ordered(new, select(crossed, last, state.far))
-        previous = select(best.x == x, last, new)
-        one = jnp.ones_like(x)
-        moved = _State(
-            state.status, state.work, best, far, previous, step, older_step, one
+        moved = _State(select(count < 2, new, best), far, select(best.x == new.x, last, new), *steps, count)
+        hole = jnp.isnan(new.f) & (count > 2)
+        state = select(hole, state, moved)
+
+        resolution = problem.tolerance(state.best.x[None])[0] / 2
+        step, older_step = _next_step(state, resolution)
+        width = state.far.x - state.best.x
+        # After a NaN, try another part of the bracket; these are spread all over it.
+        elsewhere = ((5**0.5 - 1) / 2 * count.astype(width.dtype)) % 1 * width
+        done = (count >= 2) & ((state.best.f == 0) | (jnp.abs(width) <= 2 * resolution))
+        y = (state.best.x + jnp.where(done, 0, jnp.where(hole, elsewhere, step)))[None]
+        y = jnp.where(count == 0, problem.box.lower, jnp.where(count == 1, problem.box.upper, y))
+        code = first_failure(
+            ((count == 2) & ~brackets(last, new), Code.no_sign_change), (done, Code.stalled)
         )
-        retry = dataclasses.replace(state, shrink=_next_shrink(state, step))
-        state = select(jnp.isnan(new.f) | (last.f == 0), retry, moved)
-
-        best = state.best
-        width = jnp.abs(state.far.x - best.x)
-        done = (best.f == 0) | (width <= 2 * _resolution(problem, best))
-        status = Status(jnp.abs(best.f), jnp.int32(0))
-        return (
-            best.x[None],
-            dataclasses.replace(state, status=status, work=state.work.plus(1)),
-            done,
-        )
-
-    def _resume(
-        self, problem: Problem, y: Vector, state: _State, error: Scalar
-    ) -> _State:
-        status = Status(state.status.merit, jnp.int32(Code.stalled))
-        return dataclasses.replace(state, status=status)
+        count += turn.active.astype(jnp.int32)
+        state = dataclasses.replace(state, step=step, older_step=older_step, count=count)
+        return Move(Request.at(y, code=code), state, turn.active & (count > 3))
 
 
-def bracket(problem: Problem) -> tuple[Sample, Sample, jax.Array]:
-    """The two bounds, and a failure unless the residual changes sign between them."""
-    assert problem.box is not None
-    ends = jnp.stack([problem.box.lower, problem.box.upper])
-    x, f = ends[:, 0], jax.lax.map(problem.residual, ends)[:, 0]
-    sound = jnp.isfinite(x).all() & (jnp.sign(f[0]) * jnp.sign(f[1]) <= 0)
-    return (
-        Sample(x[0], f[0]),
-        Sample(x[1], f[1]),
-        first_failure((~sound, Code.no_sign_change)),
-    )
+def brackets(a: Sample, b: Sample) -> Array:
+    return jnp.isfinite(a.x - b.x) & (jnp.sign(a.f) * jnp.sign(b.f) <= 0)
 
 
 def _ordered(a: Sample, b: Sample) -> tuple[Sample, Sample]:
     return select(jnp.abs(a.f) <= jnp.abs(b.f), (a, b), (b, a))
-
-
-def _resolution(problem: Problem, sample: Sample) -> Scalar:
-    return problem.tolerance(sample.x[None])[0] / 2
 
 
 def _next_step(state: _State, resolution: Scalar) -> tuple[Scalar, Scalar]:
@@ -145,10 +116,3 @@ def _interpolation(a: Sample, b: Sample, c: Sample) -> Scalar:
     weight = lambda p, q: b.f / (b.f - p.f) * (q.f / (q.f - p.f))
     quadratic = (a.x - b.x) * weight(a, c) + (c.x - b.x) * weight(c, a)
     return jnp.where(a.x == c.x, (a.x - b.x) * (b.f / (b.f - a.f)), quadratic)
-
-
-def _next_shrink(state: _State, step: Scalar) -> Scalar:
-    """After a NaN, try another part of the bracket; these are spread all over it."""
-    golden = (5**0.5 - 1) / 2
-    fraction = (golden * state.work.evaluations.astype(step.dtype)) % 1
-    return fraction * (state.far.x - state.best.x) / step

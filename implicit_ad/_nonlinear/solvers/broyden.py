@@ -1,67 +1,59 @@
 """Broyden's method."""
 
-import dataclasses
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from ..._compile.trees import put, select, when
 from ..._core.results import Code, first_failure
-from ..._core.trees import put, select, stop_gradient, when
-from ..._core.vectors import Flag, Scalar, Vector, all_finite, dot, length, nonzero_or_one
-from ..._linear.backend import Factors
+from ..._core.vectors import Flag, Scalar, Vector, dot, length, maxima, nonzero_or_one
+from ..driver import Move, Turn
+from ..evaluation import Evaluation, Request
 from ..problem import Problem
-from .base import Status, Tracked, Work, inverse_slope
-from .line_search import backtrack
-from .progress import Progress
+from ..searches import Backtracking
+from .base import inverse_slope
+from .stepping import Driven
 
 _MEMORY = 20
+# A direction that needs a shorter step than this calls for a new inverse.
+_MIN_FRACTION = 2.0**-3
 
 
-class _Inverse(eqx.Module):
-    """An inverse Jacobian: a first guess, and then `count` factors `I + u v^T`.
+class _Updates(eqx.Module):
+    """The `count` factors `I + u v^T` that follow a first guess at the inverse Jacobian."""
 
-    The guess is a factorisation, or else a multiple of the identity.
-    """
-
-    guess: Factors | Scalar
     u: Float[Array, "memory n"]
     v: Float[Array, "memory n"]
     count: Int[Array, ""]
 
-    def __call__(self, problem: Problem, b: Vector) -> Vector:
-        if isinstance(self.guess, Factors):
-            x, _ = problem.backend.solve(self.guess, lambda v: v, b)
-        else:
-            x = self.guess * b
-
-        def update(j: Array, x: Vector) -> Vector:
-            return x + jnp.where(j < self.count, dot(self.v[j], x), 0) * self.u[j]
-
-        return jax.lax.fori_loop(
-            0, _MEMORY if problem.unrolled else self.count, update, x
-        )
+    def extended(self, step: Vector, direction: Vector, guess: Vector) -> tuple:
+        """With one more, from a `step` along `direction`; and the next direction, for
+        which the first guess is `guess`."""
+        apply = lambda j, x: x + dot(self.v[j], x) * self.u[j]
+        onward = jax.lax.fori_loop(0, self.count, apply, guess)
+        predicted, v = direction - onward, step / nonzero_or_one(length(step))
+        overlap = dot(v, predicted)
+        u = jnp.where(overlap == 0, 0, (step - predicted) / overlap)
+        rows = put((self.u, self.v), self.count, (u, v))
+        return _Updates(*rows, self.count + 1), onward + dot(v, onward) * u
 
 
 class _State(eqx.Module):
-    """`direction` is the next step, unless `restart` asks for a new inverse first."""
+    """`slope` is the first guess, if there is no factorisation."""
 
-    status: Status
-    work: Work
-    progress: Progress
-    value: Vector
-    direction: Vector
-    inverse: _Inverse
-    restart: Flag
+    search: Backtracking
+    updates: _Updates
+    slope: Scalar
+    returning: Flag
 
 
-class Broyden(Tracked):
+class Broyden(Driven):
     """Broyden's "good" method with limited memory and a line search (Broyden, 1965).
 
     Most steps call `fn` once. The inverse Jacobian is a first guess with up to 20
     updates of rank one, and is restarted when those run out or stop helping. The guess
-    is a true factorisation if the linear solver is a dense one, and otherwise a multiple
+    is a true factorisation if the linear solver is a direct one, and otherwise a multiple
     of the identity, which suits equations like `y - g(y) = 0`.
 
     Args:
@@ -78,87 +70,37 @@ class Broyden(Tracked):
         ```
     """
 
-    _takes_correction = True
+    def _linearises(self, problem: Problem) -> bool:
+        return problem.backend.direct
 
-    def init(self, problem: Problem, y: Vector) -> _State:
-        shape = jax.eval_shape(lambda: _first_guess(problem, y))
-        guess = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shape)
-        rows, value = jnp.zeros_like(y, shape=(_MEMORY, y.size)), problem.residual(y)
-        return _State(
-            Status(length(stop_gradient(value)), jnp.int32(0)),
-            Work.none().plus(1),
-            Progress.start(y),
-            value,
-            direction=jnp.zeros_like(y),
-            inverse=_Inverse(guess, rows, rows, jnp.int32(0)),
-            restart=jnp.array(True),
+    def _start(self, problem: Problem, y: Vector) -> _State:
+        rows, search = jnp.zeros_like(y, shape=(_MEMORY, y.size)), Backtracking.empty(y)
+        updates = _Updates(rows, rows, jnp.int32(0))
+        return _State(search, updates, search.merit, jnp.array(False))
+
+    def _receive(self, problem: Problem, state: _State, at: Evaluation, turn: Turn) -> Move:
+        search, updates, slope, direct = state.search, state.updates, state.slope, problem.backend.direct
+        at_start, guess = at.fresh if direct else turn.start | state.returning, at.correction
+        if not direct:
+            slope = when(at_start, lambda: inverse_slope(at.jacobian, at.residual), slope)
+            guess = -slope * at.residual
+        stepped = ~at_start & (at.merit <= search.target)
+        extend = lambda: updates.extended(at.y - search.y, search.direction, guess)
+        updates, direction = when(stepped, extend, (updates, guess))
+        updates = eqx.tree_at(lambda u: u.count, updates, jnp.where(at_start, 0, updates.count))
+        tolerances, sizes, relative = maxima(
+            direction / at.scale.stop_tol, direction / at.scale.size, search.direction / at.scale.own_size
         )
-
-    def step(
-        self, problem: Problem, y: Vector, state: _State
-    ) -> tuple[Vector, _State, Flag]:
-        frozen, fresh = stop_gradient(problem), state.restart
-        inverse, direction = _restarted(problem, y, state)
-        start = stop_gradient((y, state.value, direction))
-        search = backtrack(frozen, *start, persistent=fresh)
-        y_next, value, moved = search.y, search.value, search.moves > 0
-        if problem.unrolled:
-            y_next = problem.clip(y + search.fraction * direction)
-            value = problem.residual(y_next)
-        inverse, direction = _updated(problem, inverse, y_next - y, direction, value)
-
-        estimate = jnp.where(moved, stop_gradient(direction), start[2])
-        estimate = jnp.where(search.merit == 0, 0, estimate)
-        progress = state.progress.update(frozen, search.y, estimate, patience=8)
-        stuck = ~progress.converged & (progress.stagnant | (fresh & ~moved))
-        status = Status(search.merit, first_failure((stuck, Code.stalled)))
-        work = state.work.plus(search.trials + fresh, fresh & _factorises(problem))
-        restart = ~moved | (inverse.count == _MEMORY) | ~all_finite(direction)
-        state = _State(status, work, progress, value, direction, inverse, restart)
-        return y_next, state, progress.converged
-
-    def _resume(
-        self, problem: Problem, y: Vector, state: _State, error: Scalar
-    ) -> _State:
-        # The updates misjudged the error. If a new inverse does too, give up.
-        futile = (state.inverse.count <= 1) | (state.status.merit == 0)
-        status = Status(state.status.merit, first_failure((futile, Code.stalled)))
-        return dataclasses.replace(state, status=status, restart=jnp.array(True))
-
-
-def _factorises(problem: Problem) -> bool:
-    # A solve on the host cannot be unrolled.
-    return problem.backend.dense or (problem.backend.direct and not problem.unrolled)
-
-
-def _first_guess(problem: Problem, y: Vector) -> Factors | Scalar:
-    problem, y = stop_gradient((problem, y))
-    if _factorises(problem):
-        return problem.factorise(problem.linearise(y)[1])
-    return inverse_slope(problem, y)
-
-
-def _restarted(problem: Problem, y: Vector, state: _State) -> tuple[_Inverse, Vector]:
-    """The inverse and the direction, which are new if the state asks for that."""
-    guess = when(state.restart, lambda: _first_guess(problem, y), state.inverse.guess)
-    count = jnp.where(state.restart, 0, state.inverse.count)
-    inverse = dataclasses.replace(state.inverse, guess=guess, count=count)
-    return inverse, when(
-        state.restart, lambda: -inverse(problem, state.value), state.direction
-    )
-
-
-def _updated(
-    problem: Problem, inverse: _Inverse, step: Vector, direction: Vector, value: Vector
-) -> tuple[_Inverse, Vector]:
-    """The inverse that maps the change in the residual to `step`, and its next step."""
-    mapped = inverse(problem, value)
-    predicted = mapped + direction
-    v = step / nonzero_or_one(length(stop_gradient(step)))
-    overlap = dot(v, predicted)
-    u = select(overlap == 0, 0 * step, (step - predicted) / nonzero_or_one(overlap))
-    slot = inverse.count
-    inverse = _Inverse(
-        inverse.guess, put(inverse.u, slot, u), put(inverse.v, slot, v), slot + 1
-    )
-    return inverse, -(mapped + dot(v, mapped) * u)
+        moved = stepped | at_start
+        search = select(moved, Backtracking.along(at, direction, tolerances, sizes), search.halved())
+        # Where only noise can be left, the true correction tells more than the merit.
+        claim = jnp.where(moved, tolerances <= 1, relative < problem.accuracy.noise_level)
+        renewed = updates.count == 0
+        failing = search.exhausted | (~renewed & (search.fraction < _MIN_FRACTION))
+        returning = (failing & ~renewed) | (updates.count == _MEMORY)
+        stuck = (failing & renewed & ~claim) | (turn.start & (at.merit == jnp.inf))
+        y = jnp.where(returning | ~moved & claim, search.y, search.trial(problem))
+        below = jnp.where(returning & direct, jnp.inf, -jnp.inf)
+        code = first_failure((stuck, Code.stalled))
+        request = Request.at(y, below, correct=direct, claim=claim, code=code)
+        return Move(request, _State(search, updates, slope, returning), stepped | (at.fresh & state.returning) | (at.fresh & ~turn.start))

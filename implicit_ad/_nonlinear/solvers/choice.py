@@ -7,12 +7,12 @@ import optimistix as optx
 from ..._core.mistakes import wrong_kind
 from ..problem import FixedPoint, Minimum, Problem
 from .anderson import Anderson
-from .base import AbstractNonlinearSolver
+from .base import AbstractNonlinearSolver, Method
 from .brent import Brent
 from .external import External
-from .newton import Newton
+from .newton import Newton, Robust
 from .optimistix import BRACKETING, DERIVATIVE_FREE, Optimistix, innermost
-from .robust import Robust
+from .stepping import Stepper
 from .trust_region import TrustRegion
 
 
@@ -32,6 +32,18 @@ def choose_solver(solver: Any, kind: type[Problem]) -> AbstractNonlinearSolver |
         )
         raise wrong_kind("solver", wanted, solver)
     return solver
+
+
+def as_method(solver: AbstractNonlinearSolver, kind: type[Problem]) -> Method:
+    """`solver`, or what drives it by its `step`.
+
+    That is for a user's solver, also one that changes one of ours, and for a root finder
+    that is given an objective.
+    """
+    ours = type(solver).step.__module__.startswith(__package__)
+    if ours and isinstance(solver, Method) and kind.minimises == solver._gauss_newton:
+        return solver
+    return Stepper(solver=solver)
 
 
 def require_suitable(

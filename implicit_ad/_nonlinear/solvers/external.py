@@ -12,15 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
-from ..._core.callback import pure_callback
-from ..._core.context import portable, quiet
+from ..._compile.callback import pure_callback
+from ..._compile.context import portable, quiet
 from ..._core.layout import Layout, as_arrays
 from ..._core.results import MESSAGES, Code, first_failure
-from ..._core.tracing import trace
-from ..._core.trees import is_key, is_tracer, stop_gradient
+from ..._compile.tracing import trace
+from ..._compile.trees import is_key, is_tracer, stop_gradient
 from ..._core.vectors import Flag, Vector, all_finite
 from ..problem import Problem
-from .base import AbstractNonlinearSolver, Status
+from .base import AbstractNonlinearSolver
 
 _logger = logging.getLogger("implicit_ad")
 
@@ -101,9 +101,9 @@ class Answer(AbstractNonlinearSolver):
         )
         return self.y, code, jnp.array(True)
 
-    def _status(self, problem: Problem, y: Vector, state: Array) -> Status:
+    def _failure(self, state: Array) -> Array:
         # The code counts only if the check fails, and says that no more steps will come.
-        return Status(problem.merit(y), state)
+        return state
 
 
 def _in_jax(solve: Callable, y0: Vector, layout: Layout, args: PyTree) -> Vector:

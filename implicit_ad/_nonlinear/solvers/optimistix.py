@@ -15,8 +15,8 @@ from ..._core.results import Code, first_failure
 from ..._core.vectors import Flag, Scalar, Vector, all_finite, dot
 from ..bounds import Box
 from ..problem import Fit, Problem
-from .base import AbstractNonlinearSolver, Status
-from .brent import bracket
+from .base import AbstractNonlinearSolver
+from .brent import Sample, brackets
 
 BRACKETING = (optx.Bisection, optx.GoldenSearch)
 DERIVATIVE_FREE = (*BRACKETING, optx.NelderMead)
@@ -115,12 +115,15 @@ class Optimistix(AbstractNonlinearSolver):
     def init(self, problem: Problem, y: Vector) -> _State:
         sign, code, chart = jnp.ones((), y.dtype), jnp.int32(0), None
         if isinstance(innermost(self.solver), optx.Bisection):
-            lower, upper, code = bracket(problem)
+            assert problem.box is not None
+            ends = jnp.stack([problem.box.lower, problem.box.upper])
+            lower, upper = map(Sample, ends[:, 0], jax.lax.map(problem.residual, ends)[:, 0])
+            code = first_failure((~brackets(lower, upper), Code.no_sign_change))
             sign = jnp.where(lower.f > upper.f, -sign, sign)
         if self._is_scalar:
             y = y[0]
         elif problem.minimises and problem.box is not None and not self._finds_roots:
-            chart = _Chart(problem.box, problem.accuracy.size(y))
+            chart = _Chart(problem.box, problem.accuracy.at(y).size)
             y = chart.inverse(y)
         # Its scalars have JAX's default precision, which its vectors must then share.
         y = y.astype(float)
@@ -152,8 +155,8 @@ class Optimistix(AbstractNonlinearSolver):
         )
         return jnp.where(all_finite(answer), answer, y), state, done
 
-    def _status(self, problem: Problem, y: Vector, state: _State) -> Status:
-        return Status(problem.merit(y), state.code)
+    def _failure(self, state: _State) -> Array:
+        return state.code
 
     @property
     def _is_scalar(self) -> bool:

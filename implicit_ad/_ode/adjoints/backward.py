@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from ..._core.layout import Layout
-from ..._core.trees import floats, replace, with_floats
+from ..._compile.trees import floats, replace, with_floats
 from ..._core.vectors import Flag, Scalar, Vector
 from ..._linear.backend import Backend, Factors, Matvec, Operator
 from ..equation import Equation, transposed

@@ -13,7 +13,7 @@ from ..._core.layout import Layout
 from ..._core.results import Code, first_failure
 from ..._core.solution import Solution
 from ..._core.tolerance import Tolerance
-from ..._core.trees import floats, stop_gradient, with_floats
+from ..._compile.trees import floats, stop_gradient, with_floats
 from ..._core.vectors import Flag, Scalar, Vector, max_norm, nonzero_or_one, rms
 from ..controller import Controller
 from ..equation import Equation

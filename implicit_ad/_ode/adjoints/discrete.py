@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..._core.custom_jvp import fixed_custom_jvp
+from ..._compile.custom_jvp import fixed_custom_jvp
 from ..._core.derivatives import Derivatives, Slot, attach
-from ..._core.kernel import one_kernel
 from ..._core.results import Code
-from ..._core.trees import floats, is_inexact, partial_jvp, with_floats, without_zeros
-from ..._linear.batches import per_member
+from ..._compile.trees import floats, is_inexact, partial_jvp, with_floats, without_zeros
+from ..._compile.calls import one_kernel
 from ..loop import History, Recording, Tally, Trajectory, integrate
 from ..problem import Problem
 from .base import AbstractODEAdjoint
@@ -129,5 +128,4 @@ class Retraced(Derivatives):
                 tape = replay.record(self.problem.max_steps, self.adjoint.checkpoints)
             return replay.reverse(tape, cotangent, wanted)
 
-        backend = self.problem.equation.backend
-        return per_member(gradient, backend, long=True), self.tally.code
+        return one_kernel(gradient, tiny=self.problem.equation.tiny), self.tally.code

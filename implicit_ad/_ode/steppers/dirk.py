@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..._core.trees import put, stop_gradient
+from ..._compile.trees import put, stop_gradient
 from ..._core.vectors import Scalar, Vector
 from ..equation import Equation, IterationMatrix
 from .base import AbstractStepper, DenseWeights, Polynomial, Step, combine, defect_error

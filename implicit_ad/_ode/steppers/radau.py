@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._core.trees import stop_gradient
+from ..._compile.trees import stop_gradient
 from ..._core.vectors import Flag, Scalar, Vector
 from ..equation import Equation, IterationMatrix
 from .base import AbstractStepper, DenseWeights, Polynomial, Step, combine, defect_error

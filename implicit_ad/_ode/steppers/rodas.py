@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..._core.trees import stop_gradient
+from ..._compile.trees import stop_gradient
 from ..._core.vectors import Flag, Scalar, Vector
 from ..equation import Equation, IterationMatrix, finite_part, transposed
 from .base import AbstractStepper, DenseWeights, Polynomial, Step, combine, defect_error

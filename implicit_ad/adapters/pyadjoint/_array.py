@@ -10,7 +10,7 @@ import numpy as np
 from pyadjoint import annotate_tape
 
 from ..._bridge import spec_of
-from ..._core.trees import is_tracer
+from ..._compile.trees import is_tracer
 from ._block import record
 from ._operation import Operations
 from ._overloaded import OverloadedArray, is_overloaded, plain, scalar

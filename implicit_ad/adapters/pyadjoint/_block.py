@@ -8,7 +8,7 @@ import numpy as np
 from pyadjoint import Block, annotate_tape, get_working_tape
 
 from ..._bridge import Indices, spec_of
-from ..._core.trees import replace
+from ..._compile.trees import replace
 from ._operation import Backward, Operation, snapshot
 from ._overloaded import OverloadedArray, is_overloaded, scalar
 

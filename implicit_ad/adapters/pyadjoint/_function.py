@@ -12,8 +12,8 @@ import numpy as np
 from pyadjoint import stop_annotating
 
 from ..._bridge import Indices, flatten
-from ..._core.tracing import is_staging
-from ..._core.trees import is_tracer, replace
+from ..._compile.tracing import is_staging
+from ..._compile.trees import is_tracer, replace
 from ._array import array
 from ._block import record
 from ._jacobian import jacobian

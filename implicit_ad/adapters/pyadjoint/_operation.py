@@ -20,7 +20,7 @@ from ..._bridge import (
     is_array,
     run_and_save,
 )
-from ..._core.trees import is_key, replace
+from ..._compile.trees import is_key, replace
 from ._overloaded import is_overloaded, plain
 
 # `(used outputs, their cotangents) -> gradients by position`.

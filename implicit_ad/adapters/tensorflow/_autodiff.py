@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..._bridge import Indices, run_and_save
-from ..._core.trees import replace
+from ..._compile.trees import replace
 from . import _host, _portable
 from ._call import Call
 from ._tensors import is_zero

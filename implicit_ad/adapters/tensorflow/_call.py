@@ -9,7 +9,7 @@ import jax
 import tensorflow as tf
 
 from ..._bridge import Bound, Exported, Indices, Outline, Program, Spec
-from ..._core import context
+from ..._compile import context
 from ._tensors import constant, densify, describe
 
 _SYMBOLS = jax.export.SymbolicScope()

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..._bridge import Framework, Indices, Native, Spec
-from ..._core.trees import replace
+from ..._compile.trees import replace
 from ._audit import NoGradient
 from ._tensors import describe, probe
 from ._unstable import eager_recording

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..._bridge import Native
-from ..._core.trees import replace
+from ..._compile.trees import replace
 from ._tensors import inexact, nudged
 from ._unstable import eager_recording, is_taped, observing
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._bridge import Indices, Linearized, Program, Spec, linearize
-from ..._core.trees import replace
+from ..._compile.trees import replace
 from . import _unstable
 from ._kernel import Hooks, device_of, execute, is_direct, run
 from ._tensors import LARGE, from_jax, is_inexact, specs_of

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..._bridge import Outline
-from ..._core.context import quiet
+from ..._compile.context import quiet
 from . import _unstable
 from ._framework import nodes
 from ._random import Draw, default_generators

@@ -1,28 +1,13 @@
-"""Changes to a traced function, most of them so that it moves no data on a mesh."""
+"""Changes to a traced function, so that it moves no data on a mesh."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 from jaxtyping import Array
 
 from .devices import Explicit, retype_p
-from .tracing import equations
-from .unstable import ClosedJaxpr, Jaxpr, Literal, eval_jaxpr, varying_axes, with_inputs
-
-
-def rewrite(x: Any, rule: Callable[[Any], Any]) -> Any:
-    """A jaxpr with `rule(eqn)`, of the same types, for each equation at any depth."""
-    if isinstance(x, tuple):
-        items = [rewrite(item, rule) for item in x]
-        return type(x)(*items) if hasattr(x, "_fields") else tuple(items)
-    if not isinstance(x, Jaxpr | ClosedJaxpr):
-        return x
-    if getattr(x, "jaxpr", x) is not x:
-        return x.replace(jaxpr=rewrite(x.jaxpr, rule))  # type: ignore[union-attr]
-    inside = lambda v: rewrite(v, rule) if _has_code(v) else v
-    params = lambda eqn: {k: inside(v) for k, v in eqn.params.items()}
-    return x.replace(eqns=[rule(eqn.replace(params=params(eqn))) for eqn in x.eqns])  # type: ignore[call-arg]
+from .jaxprs import has_code, rewrite
+from .unstable import Jaxpr, Literal, eval_jaxpr, varying_axes, with_inputs
 
 
 def without_sums(jaxpr: Jaxpr, axes: frozenset) -> Jaxpr:
@@ -50,10 +35,6 @@ def _without_sum(eqn: Any, axes: frozenset) -> Any:
     return eqn
 
 
-def _has_code(x: Any) -> bool:
-    return any(True for _ in equations(x))
-
-
 def run_plain(closed: Any, boundary: Explicit, *inputs: Array) -> list[Array]:
     """A jaxpr that was traced on an explicit mesh, but splits nothing, on plain arrays.
 
@@ -69,7 +50,7 @@ def run_plain(closed: Any, boundary: Explicit, *inputs: Array) -> list[Array]:
             results = run_plain(eqn.params["jaxpr"], boundary, *operands)
         elif eqn.primitive.name == "reshard":
             results = operands
-        elif _has_code(list(eqn.params.values())):
+        elif has_code(list(eqn.params.values())):
             results = _run_typed(jaxpr, eqn, boundary, values)
         else:
             params = {

@@ -1,6 +1,7 @@
 """Closure conversion: a user's function as a program and the arrays that it reads."""
 
-from collections.abc import Callable, Hashable, Iterator
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import equinox as eqx
@@ -9,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from .unstable import ClosedJaxpr, Jaxpr, Literal, Tracer, Var, eval_jaxpr, with_inputs
+from .jaxprs import by_value, fingerprint
+from .unstable import Jaxpr, Literal, Tracer, Var, eval_jaxpr, with_inputs
 
 _MAX_LIFTED = 64
 
@@ -21,22 +23,14 @@ class Program:
     changed does not.
     """
 
-    def __init__(self, jaxpr: Jaxpr, shape: PyTree, rest: Any, origin: Any) -> None:
+    def __init__(self, jaxpr: Jaxpr, shape: PyTree, rest: Any) -> None:
         self.jaxpr, self.shape, self.rest = jaxpr, shape, rest
-        self._origin = origin
-        self._key: Hashable = None
         # Under jit, JAX derives each jvp and transpose of the program only once.
         self.run = jax.jit(lambda *inputs: eval_jaxpr(jaxpr, (), *inputs))
 
-    @property
+    @functools.cached_property
     def key(self) -> Hashable:
-        if self._key is None:
-            rules: list = []
-            code = _fingerprint(self.jaxpr, rules)
-            # Custom rules are opaque thunks, so fall back on jit's own convention.
-            origin = by_value(self._origin) if rules else None
-            self._key = (code, origin, by_value(self.shape), by_value(self.rest))
-        return self._key
+        return fingerprint(self.jaxpr), by_value(self.shape), by_value(self.rest)
 
     def __hash__(self) -> int:
         return hash((len(self.jaxpr.eqns), len(self.jaxpr.invars)))
@@ -58,6 +52,11 @@ class Traced(eqx.Module):
 
     def with_consts(self, consts: list[Array]) -> "Traced":
         return Traced(self.program, list(consts))
+
+    def pinned(self) -> "Traced":
+        """Itself, with its custom rules traced now, before what they read can change."""
+        _ = self.program.key
+        return self
 
 
 def trace(fn: Callable, params: PyTree, *inputs: Any) -> Traced:
@@ -86,7 +85,7 @@ def trace(fn: Callable, params: PyTree, *inputs: Any) -> Traced:
     eqns, numbers = (whole.eqns, []) if is_staging() else _lift_numbers(whole.eqns)
     used += numbers
     invars = [v for v, _ in used] + list(whole.invars[len(leaves) :])
-    program = Program(with_inputs(whole, invars, eqns), shape, rest[0], static)
+    program = Program(with_inputs(whole, invars, eqns), shape, rest[0])
     return Traced(program, [x if _is_numeric(x) else jnp.asarray(x) for _, x in used])
 
 
@@ -117,70 +116,5 @@ def _lift_numbers(eqns: list) -> tuple[list, list]:
     return eqns, numbers
 
 
-def equations(x: Any) -> Iterator[Any]:
-    """Every equation of a jaxpr, and of the jaxprs within it."""
-    if isinstance(x, Jaxpr | ClosedJaxpr):
-        for eqn in x.eqns:
-            yield eqn
-            yield from equations(list(eqn.params.values()))
-    elif isinstance(x, tuple | list):
-        for item in x:
-            yield from equations(item)
-
-
 def _is_numeric(x: Any) -> bool:
     return eqx.is_array(x) and getattr(x.dtype, "kind", "f") not in "OSU"
-
-
-class _ByIdentity:
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and self.value is other.value
-
-
-def by_value(tree: PyTree) -> Hashable:
-    """A hashable stand-in for a pytree, equal only where the pytrees are."""
-    leaves, treedef = jax.tree.flatten(tree)
-    return treedef, tuple(_leaf_key(x) for x in leaves)
-
-
-def _leaf_key(x: Any) -> Any:
-    if isinstance(x, np.ndarray | np.generic | float | complex):
-        array = np.asarray(x)
-        return type(x), array.dtype, array.shape, array.tobytes()
-    try:
-        hash(x)
-    except TypeError:
-        return _ByIdentity(x)
-    return type(x), x
-
-
-def _fingerprint(x: Any, rules: list) -> Hashable:
-    """The structure of a jaxpr or of an equation's parameter. Collects custom rules."""
-    if isinstance(x, tuple | list):
-        return tuple(_fingerprint(item, rules) for item in x)
-    if not isinstance(x, Jaxpr | ClosedJaxpr):
-        return _leaf_key(x)
-    jaxpr, consts = getattr(x, "jaxpr", x), getattr(x, "consts", ())
-    numbers: dict[int, int] = {}
-
-    def name(v: Any) -> Hashable:
-        if isinstance(v, Literal):
-            return _leaf_key(v.val), v.aval
-        return numbers.setdefault(id(v), len(numbers)), v.aval
-
-    code: list = [tuple(map(name, jaxpr.constvars)), tuple(map(name, jaxpr.invars))]
-    for eqn in jaxpr.eqns:
-        params = eqn.params
-        if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
-            rules.append(eqn.primitive)
-            params = {"call_jaxpr": params["call_jaxpr"]}
-        settings = tuple((k, _fingerprint(v, rules)) for k, v in params.items())
-        variables = tuple(map(name, [*eqn.invars, *eqn.outvars]))
-        code.append((eqn.primitive, settings, variables))
-    return (*code, tuple(map(name, jaxpr.outvars)), _fingerprint(consts, rules))

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 
 from .context import spanned
-from .sealing import sealed
+from .calls import sealed
 from .trees import is_tracer
 
 

@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from .context import spanned
-from .sealing import sealed
+from .calls import sealed
 from .tracing import trace
 from .trees import is_inexact
 from .unstable import Primitive, ad, batching, mlir, varying_axes, with_varying_axes

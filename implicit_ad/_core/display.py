@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .._core.extras import require
+from .extras import require
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -39,8 +39,10 @@ def when(
     condition: Bool[Array, ""], compute: Callable[[], PyTree], otherwise: PyTree
 ) -> PyTree:
     """`compute()` if `condition` holds. A batch runs it only if a member needs it."""
-    result = jax.lax.cond(unvmap_any(condition), compute, lambda: otherwise)
-    return select(condition, result, otherwise)
+    wanted = unvmap_any(condition)
+    result = jax.lax.cond(wanted, compute, lambda: otherwise)
+    # Outside a batch this compares a flag with itself, and the compiler drops it.
+    return select(condition == wanted, result, otherwise)
 
 
 def without_zeros(tangents: Sequence[Any]) -> list[Array | None]:
@@ -102,3 +104,8 @@ def put(tree: PyTree, i: Any, row: PyTree) -> PyTree:
 def rows_like(tree: PyTree, count: int) -> PyTree:
     """Zeros for `count` rows shaped as `tree`."""
     return jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), tree)
+
+
+def blank(fn: Callable[[], PyTree]) -> PyTree:
+    """Zeros like `fn()`, which is not run."""
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(fn))

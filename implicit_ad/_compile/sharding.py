@@ -14,15 +14,16 @@ from jaxtyping import Array, PyTree
 
 from .context import quiet, spanned
 from .devices import Boundary, Explicit, Manual, retype
-from .layout import as_arrays
-from .rewriting import run_plain, without_sums
-from .tracing import Traced, equations, is_staging, trace
+from .jaxprs import equations
+from .mesh_rewriting import run_plain, without_sums
+from .tracing import Traced, is_staging, trace
 from .trees import is_inexact, is_tracer
 from .unstable import (
     eval_jaxpr,
     set_current_trace,
     take_current_trace,
     varying_axes,
+    weak_float,
 )
 
 F = TypeVar("F", bound=Callable)
@@ -91,7 +92,11 @@ def _find_boundary(inputs: dict[str, Any], time: bool) -> Boundary | None:
     mesh = _mesh_of(inputs)
     if not (mesh.empty or mesh.manual_axes or mesh.explicit_axes) or not callable(fn):
         return None
-    y0, lead = as_arrays(inputs["y0"], "y0"), (jnp.zeros(()),) * time
+    if not all(map(eqx.is_array_like, jax.tree.leaves(inputs["y0"]))):
+        return None  # The solve says what is wrong with it.
+    number = lambda x: x if is_inexact(x) else weak_float(x)
+    y0 = jax.tree.map(lambda x: number(jnp.asarray(x)), inputs["y0"])
+    lead = (jnp.zeros(()),) * time
     with quiet(True):
         traced = trace(lambda p: p[0](*p[1:]), (fn, *lead, y0, args))
     outputs = [v.aval for v in traced.program.jaxpr.outvars]

@@ -1,0 +1,1 @@
+"""How a program is traced, staged and compiled. No part of it is mathematics."""

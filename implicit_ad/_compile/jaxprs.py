@@ -1,0 +1,144 @@
+"""Reading, comparing and rewriting jaxprs."""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from .trees import floats, is_inexact, partial_jvp, replace
+from .unstable import ClosedJaxpr, Jaxpr, Literal
+
+_CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
+# A rule may call its own function, so rules are followed only to this order.
+_RULE_ORDER = 2
+
+
+def equations(x: Any) -> Iterator[Any]:
+    """Every equation of a jaxpr, and of the jaxprs within it."""
+    if isinstance(x, Jaxpr | ClosedJaxpr):
+        for eqn in x.eqns:
+            yield eqn
+            yield from equations(list(eqn.params.values()))
+    elif isinstance(x, tuple | list):
+        for item in x:
+            yield from equations(item)
+
+
+def has_code(x: Any) -> bool:
+    return any(True for _ in equations(x))
+
+
+def rewrite(x: Any, rule: Callable[[Any], Any]) -> Any:
+    """A jaxpr with `rule(eqn)`, of the same types, for each equation at any depth."""
+    if isinstance(x, tuple):
+        items = [rewrite(item, rule) for item in x]
+        return type(x)(*items) if hasattr(x, "_fields") else tuple(items)
+    if not isinstance(x, Jaxpr | ClosedJaxpr):
+        return x
+    if getattr(x, "jaxpr", x) is not x:
+        return x.replace(jaxpr=rewrite(x.jaxpr, rule))  # type: ignore[union-attr]
+
+    def inside(eqn: Any) -> Any:
+        code = {k: rewrite(v, rule) for k, v in eqn.params.items() if has_code(v)}
+        return eqn.replace(params=eqn.params | code) if code else eqn
+
+    return x.replace(eqns=[rule(inside(eqn)) for eqn in x.eqns])  # type: ignore[call-arg]
+
+
+def as_function(eqn: Any) -> Callable[[list], list]:
+    """What an equation computes, from a list of its inputs."""
+
+    def run(inputs: list) -> list:
+        out = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
+        return out if eqn.primitive.multiple_results else [out]
+
+    return run
+
+
+def calling(eqn: Any, fn: Callable[[list], list]) -> Any:
+    """An equation with the same variables, which calls `fn` instead."""
+    call = jax.jit(lambda *inputs: fn(list(inputs)))
+    (new,) = jax.make_jaxpr(call)(*(v.aval for v in eqn.invars)).eqns
+    return eqn.replace(primitive=new.primitive, params=new.params)
+
+
+class _ByIdentity:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and self.value is other.value
+
+
+def by_value(tree: PyTree) -> Hashable:
+    """A hashable stand-in for a pytree, equal only where the pytrees are."""
+    leaves, treedef = jax.tree.flatten(tree)
+    return treedef, tuple(_leaf_key(x) for x in leaves)
+
+
+def _leaf_key(x: Any) -> Any:
+    if isinstance(x, np.ndarray | np.generic | float | complex):
+        array = np.asarray(x)
+        return type(x), array.dtype, array.shape, array.tobytes()
+    try:
+        hash(x)
+    except TypeError:
+        return _ByIdentity(x)
+    return type(x), x
+
+
+def fingerprint(x: Any, order: int = _RULE_ORDER) -> Hashable:
+    """What a jaxpr, or a parameter of one of its equations, computes."""
+    if isinstance(x, tuple | list):
+        return tuple(fingerprint(item, order) for item in x)
+    if not isinstance(x, Jaxpr | ClosedJaxpr):
+        return _leaf_key(x)
+    jaxpr, consts = getattr(x, "jaxpr", x), getattr(x, "consts", ())
+    numbers: dict[int, int] = {}
+
+    def name(v: Any) -> Hashable:
+        if isinstance(v, Literal):
+            return _leaf_key(v.val), v.aval
+        return numbers.setdefault(id(v), len(numbers)), v.aval
+
+    code: list = [tuple(map(name, jaxpr.constvars)), tuple(map(name, jaxpr.invars))]
+    for eqn in jaxpr.eqns:
+        variables = tuple(map(name, [*eqn.invars, *eqn.outvars]))
+        code.append((eqn.primitive, _settings(eqn, order), variables))
+    return (*code, tuple(map(name, jaxpr.outvars)), fingerprint(consts, order))
+
+
+def _settings(eqn: Any, order: int) -> Hashable:
+    params, name = eqn.params, eqn.primitive.name
+    if name in _CUSTOM_CALLS:
+        rule = fingerprint(_rule(eqn), order - 1) if order else None
+        return fingerprint(params["call_jaxpr"], 0), rule
+    inner = equations(params["jaxpr"]) if name == "jit" else ()
+    if any(eqn.primitive.name in _CUSTOM_CALLS for eqn in inner):
+        # JAX keeps a jitted function's trace, with its rules, for as long as they hold.
+        return _ByIdentity(params["jaxpr"])
+    return tuple((k, fingerprint(v, order)) for k, v in params.items())
+
+
+def _rule(eqn: Any) -> Any:
+    """The jaxpr of a custom derivative, or else something that equals nothing."""
+    run, fixed = as_function(eqn), eqn.params["num_consts"]
+    active = [i for i, v in enumerate(eqn.invars) if i >= fixed and is_inexact(v.aval)]
+
+    def derivative(*inputs: Any) -> Any:
+        moving = [inputs[i] for i in active]
+        if eqn.primitive.name == "custom_jvp_call":
+            return partial_jvp(run, inputs, replace([None] * len(inputs), active, moving))
+        out, pull = jax.vjp(lambda xs: floats(run(replace(inputs, active, xs))), moving)
+        return pull([jnp.asarray(x) for x in out])
+
+    try:
+        return jax.make_jaxpr(derivative)(*(v.aval for v in eqn.invars))
+    except Exception:  # A rule may refuse a derivative that nobody asks for.
+        return object()
