@@ -4,6 +4,7 @@ from ._compile.custom_jvp import fixed_custom_jvp
 from ._core.solution import Solution
 from ._diagnostics.adjoints import compare_adjoints
 from ._diagnostics.taylor import check_derivatives
+from ._diagnostics.uncertainty import uncertainty
 from ._implicit import implicit_jvp
 from ._layers import FixedPoint, LeastSquares, Minimise, ODESolve, ODEStep, RootFind
 from ._linear.krylov import Krylov
@@ -79,4 +80,5 @@ __all__ = [
     "odeint",
     "root_find",
     "steady_state",
+    "uncertainty",
 ]

@@ -7,7 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from ._compile.calls import one_kernel
 from ._compile.custom_jvp import fixed_custom_jvp

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
+from ._compile.jaxprs import by_value
 from ._core.failure import OnFailure
 from ._core.solution import Solution
-from ._compile.jaxprs import by_value
 from ._nonlinear.api import fixed_point, least_squares, minimise, root_find
 from ._ode.odeint import odeint
 from ._ode.single_step import SingleStep

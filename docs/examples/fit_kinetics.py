@@ -1,7 +1,6 @@
 """Fit five rate constants to measurements, and find how far each can be trusted.
 
-The standard errors come from differentiating the fit in the measurements: a derivative
-through a least-squares solve, through a stiff ODE solve.
+The fit is a least-squares solve through a stiff ODE solve.
 
 The thermal isomerisation of alpha-pinene was measured by Fuguitt & Hawkins (1947). It is
 problem 8 of Dolan, More & Munson, Benchmarking Optimization Software with COPS 3.0
@@ -49,18 +48,10 @@ def misfit(k, measured):
     return residuals, jnp.sum(residuals**2)
 
 
-def fit(measured):
-    sol = iad.least_squares(misfit, jnp.full(5, 1e-4), measured, has_aux=True)
-    return sol.value, (sol.value, sol.aux)
-
-
 def main():
-    sensitivity, (k, sum_of_squares) = jax.jit(jax.jacrev(fit, has_aux=True))(MEASURED)
-    variance = sum_of_squares / (MEASURED.size - k.size)
-    errors = jnp.sqrt(variance * jnp.sum(sensitivity**2, axis=(1, 2)))
-    print(f"sum of squares: {sum_of_squares:.3f}")
-    for i, (constant, error) in enumerate(zip(k, errors, strict=True), start=1):
-        print(f"k{i} = {constant:.5e}, standard error {error:.4e}")
+    sol = iad.least_squares(misfit, jnp.full(5, 1e-4), MEASURED, has_aux=True)
+    print(f"sum of squares: {sol.aux:.3f}")
+    print(iad.uncertainty(misfit, sol.value, MEASURED, has_aux=True))
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from .context import spanned
 from .calls import sealed
+from .context import spanned
 from .trees import is_tracer
 
 

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from .context import spanned
 from .calls import sealed
+from .context import spanned
 from .tracing import trace
 from .trees import is_inexact
 from .unstable import Primitive, ad, batching, mlir, varying_axes, with_varying_axes

@@ -52,7 +52,9 @@ def has_kernels() -> bool:
 def fits_one_kernel(jaxpr: Jaxpr) -> bool:
     for eqn in jaxpr.eqns:
         name = eqn.primitive.name
-        own_schedule = "schedule" in eqn.params and eqn.params["schedule"].name != "INLINE"
+        own_schedule = (
+            "schedule" in eqn.params and eqn.params["schedule"].name != "INLINE"
+        )
         if name not in KNOWN or own_schedule or eqn.params.get("levels"):
             return False
         if name in _REDUCTIONS.split() and eqn.invars[0].aval.size > _MAX_REDUCTION:  # type: ignore[attr-defined]

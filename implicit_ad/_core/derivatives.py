@@ -23,10 +23,10 @@ from jaxtyping import Array, Int
 
 from .._compile.context import spanned
 from .._compile.devices import sum_over_span
-from .failure import OnFailure, raise_on
-from .results import Code, first_failure
 from .._compile.trees import stop_gradient
 from .._compile.unstable import Primitive, ShapedArray, ad, batching, mlir
+from .failure import OnFailure, raise_on
+from .results import Code, first_failure
 from .vectors import Flag, all_finite
 
 # One entry for each input, or for each output. `None` is zero.

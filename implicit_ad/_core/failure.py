@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
 from .._compile.context import quiet
-from .masking import borrow, undefined_derivative
-from .results import MESSAGES, Code
 from .._compile.trees import is_inexact, is_tracer, stop_gradient
 from .._compile.unstable import unvmap_any
+from .masking import borrow, undefined_derivative
+from .results import MESSAGES, Code
 from .vectors import Flag
 
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from .mistakes import wrong_kind
 from .._compile.unstable import weak_float
+from .mistakes import wrong_kind
 from .vectors import Vector
 
 
@@ -76,8 +76,8 @@ class Layout:
             leaves.append(part.reshape(vector.shape[:-1] + shape).astype(dtype))
         return jax.tree.unflatten(self.treedef, leaves)
 
-    def spread(self, prefix: PyTree, name: str) -> Vector:
-        """One real number for each entry, from a scalar or a pytree like `y0`."""
+    def spread(self, prefix: PyTree, name: str, like: str = "`y0`") -> Vector:
+        """One real number for each entry, from a scalar or a pytree like this one."""
         template = jax.tree.unflatten(self.treedef, range(len(self.shapes)))
         try:
             if self.treedef.num_nodes == 1:
@@ -90,8 +90,7 @@ class Layout:
                 parts += [part, part] if dtype.kind == "c" else [part]
         except (TypeError, ValueError) as error:
             raise ValueError(
-                f"`{name}` must be a scalar or a pytree like `y0`, which is "
-                f"{self.describe()}."
+                f"`{name}` must be a scalar or a pytree like {like}: {self.describe()}."
             ) from error
         return jnp.concatenate(parts)
 

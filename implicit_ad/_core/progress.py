@@ -58,7 +58,13 @@ def report_steps(
     """If any member is `due`, show the most steps and the largest residual of those."""
 
     def show(steps: Any, residual: Any) -> None:
-        _show(name, total, "{desc}: {bar}| {n}/{total} steps, {elapsed}{postfix}", steps, residual)
+        _show(
+            name,
+            total,
+            "{desc}: {bar}| {n}/{total} steps, {elapsed}{postfix}",
+            steps,
+            residual,
+        )
         if last:
             _close(name)
 

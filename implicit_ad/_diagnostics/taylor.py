@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._compile.errors import guarded
-from .._core.layout import Layout
 from .._compile.trees import floats, with_floats
 from .._core.display import subplots, table
+from .._core.layout import Layout
 from .points import as_point
 
 _STEPS = 0.1 * 0.5 ** np.arange(22)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Inexact
 
+from .._compile.calls import in_turn
 from .._core.vectors import Flag, Vector, matmul, maxima, nonzero_or_one
 from .backend import Backend, Factors, Matvec, Operator
-from .._compile.calls import in_turn
 from .inverse import gauss_jordan
 
 Matrix = Inexact[Array, "n n"]

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._compile.calls import in_turn
 from .._compile.tracing import trace
 from .._compile.trees import when
 from .._core.vectors import Flag, Vector
 from .backend import Backend, Factors, Matvec, Operator, System
-from .._compile.calls import in_turn
 from .krylov import Iterative, Krylov
 
 # The budget is about what the factorisation would cost.
@@ -59,7 +59,9 @@ class Hybrid(Backend):
         steps = self.iterative.max_steps
         xs, ok, gain = self.iterative.probed(factors, matvec, test, b, transpose, steps)
         ok &= gain < _MAX_CONDITION[gain.dtype.name]
-        xs, ok = self._redone(~ok & ~factors.singular, matvec, xs, ok, jnp.stack([test, b]))
+        xs, ok = self._redone(
+            ~ok & ~factors.singular, matvec, xs, ok, jnp.stack([test, b])
+        )
         return xs[0], xs[1], ok
 
     def _redone(

@@ -61,7 +61,9 @@ def conjugate_residuals(
 
     def step(state: _Minimal) -> _Minimal:
         def project(k: Any, pair: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
-            bases = [x.reshape(blocks, block, -1) for x in (state.directions, state.images)]
+            bases = [
+                x.reshape(blocks, block, -1) for x in (state.directions, state.images)
+            ]
             directions, images = take(bases, k)
             overlap = sum_over_span(matmul(jnp.conj(images), pair[1]))
             less = lambda v, rows: v - sum(overlap[i] * rows[i] for i in range(block))
@@ -71,7 +73,9 @@ def conjugate_residuals(
         if blocks == 1:
             direction, image = project(0, pair)
         else:
-            filled = jnp.minimum(jax.lax.div(state.count + block - 1, jnp.int32(block)), blocks)
+            filled = jnp.minimum(
+                jax.lax.div(state.count + block - 1, jnp.int32(block)), blocks
+            )
             direction, image = jax.lax.fori_loop(jnp.int32(0), filled, project, pair)
         r = state.residual
         square, overlap, before = dots((image, image), (image, r), (r, r))

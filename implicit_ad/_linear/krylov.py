@@ -8,13 +8,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-
 from jaxtyping import Array
 
 from .._compile.devices import place_in_span
-from .._core.noise import noise
 from .._compile.tracing import Traced
 from .._compile.trees import is_tracer
+from .._core.noise import noise
 from .._core.vectors import Flag, Scalar, Vector, all_finite, norm
 from . import preconditioner
 from .backend import ROUGH, Backend, Factors, Matvec, Operator, System

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.layout import Layout, as_arrays
-from .._core.mistakes import calling
 from .._compile.tracing import Traced, trace
 from .._compile.trees import stop_gradient
+from .._core.layout import Layout, as_arrays
+from .._core.mistakes import calling
 from .._core.vectors import Vector
 from .backend import Matvec, System
 

@@ -43,7 +43,12 @@ class AtRoot(eqx.Module):
 
     @classmethod
     def of(
-        cls, backend: Backend, fn: Matvec, y: Vector, correction: Vector, own: Callable | None
+        cls,
+        backend: Backend,
+        fn: Matvec,
+        y: Vector,
+        correction: Vector,
+        own: Callable | None,
     ) -> "AtRoot":
         size, largest = maxima(correction, y)
         eps = jnp.finfo(y.dtype).eps

@@ -58,7 +58,10 @@ def _jacobi(matrix: Array) -> tuple[Vector, Array]:
         tangent = jnp.where(ratio < 0, -1, 1) / (jnp.abs(ratio) + jnp.sqrt(1 + ratio**2))
         tangent = jnp.where(skew, tangent, 0)[:, None]
         cosine = jax.lax.rsqrt(1 + tangent**2)
-        upper, lower = cosine * (upper - tangent * lower), cosine * (lower + tangent * upper)
+        upper, lower = (
+            cosine * (upper - tangent * lower),
+            cosine * (lower + tangent * upper),
+        )
         seats = [upper[:1], lower[:1], upper[1:-1], lower[1:], upper[-1:]]
         return jnp.concatenate(seats[: 5 if half > 1 else 2]), state[1] | skew.any()
 

@@ -17,6 +17,8 @@ _NOISE = {"float64": 1e-5, "float32": 3e-3}
 _MAX_ENTRYWISE = 256
 # A solver takes an entry for zero only this far below the precision of its guess.
 _ZERO = 1e-15
+# A solution of lower multiplicity than this lies within as many Newton corrections.
+REACH = 16
 
 
 class Error(eqx.Module):
@@ -83,11 +85,18 @@ class Accuracy(eqx.Module):
         tolerance = Tolerance.of(solver, layout, defaults)
         y0, (largest,) = jax.lax.stop_gradient(y0), maxima(y0)
         guess = _magnitude(y0, largest, layout)
-        return cls(tolerance, guess, largest, layout, zero if solver.atol is None else None)
+        return cls(
+            tolerance, guess, largest, layout, zero if solver.atol is None else None
+        )
 
     @property
     def noise_level(self) -> float:
         return _NOISE[self.layout.precision]
+
+    @property
+    def objective_noise(self) -> float:
+        """The relative change that noise may hide: in float64, Hager and Zhang's (2005)."""
+        return self.noise_level / 10
 
     @property
     def has_fields(self) -> bool:
@@ -114,7 +123,7 @@ class Accuracy(eqx.Module):
         # A guess of rounding errors, left by an earlier solve, says nothing of the units.
         rounding = 100 * eps * jnp.maximum(largest, 1)
         noise = self.noise_level * size + jnp.where(self.guess < rounding, rounding, 0)
-        own = jnp.where(own <= (accept if self.zero == 1 else stop), size, own)
+        own = jnp.where(own <= REACH * (accept if self.zero == 1 else stop), size, own)
         return Scale(size, own, stop, accept, accept + noise)
 
 

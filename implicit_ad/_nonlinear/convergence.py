@@ -70,15 +70,13 @@ class Convergence(eqx.Module):
         improved = at.error.relative < _MIN_RATE * self.lowest
         if problem.minimises:
             # A step that plainly lowered the objective is no noise, however short it was.
-            watched &= ~(at.merit < lowest_merit - objective_noise(problem, at.merit))
+            noise = problem.accuracy.objective_noise * jnp.abs(at.merit)
+            watched &= ~(at.merit < lowest_merit - noise)
         lowest = jnp.where(improved, at.error.relative, self.lowest)
         idle = jnp.where(watched & ~improved, self.idle + 1, 0)
-        new = Convergence(jnp.where(watched, lowest, jnp.inf), idle, at.merit, at.error.stop)
+        new = Convergence(
+            jnp.where(watched, lowest, jnp.inf), idle, at.merit, at.error.stop
+        )
         acceptable = (at.error.accept <= 1) & ~entrywise
         stagnant = idle >= jnp.where(acceptable, _PATIENCE_IF_ACCEPTABLE, _PATIENCE)
         return select(counts, new, self), heard & converged, counts & stagnant
-
-
-def objective_noise(problem: Problem, objective: Scalar) -> Scalar:
-    """The change that noise may hide. In float64 it is Hager and Zhang's (2005)."""
-    return problem.accuracy.noise_level / 10 * jnp.abs(objective)

@@ -58,7 +58,9 @@ def steihaug(hessian: Matvec, gradient: Vector, radius: Scalar, rtol: float) -> 
         r = r - distance * q
         left = dot(r, r)
         going = inside & (left > rtol**2) & (last.steps + 1 < max_steps)
-        return _Conjugate(x + distance * p, r, r + left / square * p, last.steps + 1, going)
+        return _Conjugate(
+            x + distance * p, r, r + left / square * p, last.steps + 1, going
+        )
 
     downhill, going = -gradient / nonzero_or_one(size), (size > 0) & (size < jnp.inf)
     start = _Conjugate(jnp.zeros_like(gradient), downhill, downhill, jnp.int32(0), going)
@@ -89,7 +91,12 @@ class _Face(eqx.Module):
 
 
 def levenberg_marquardt(
-    model: Quadratic, unit: Vector, radius: Scalar, room: Box | None, wanted: Flag, plain: bool
+    model: Quadratic,
+    unit: Vector,
+    radius: Scalar,
+    room: Box | None,
+    wanted: Flag,
+    plain: bool,
 ) -> Vector:
     """The least of `model` subject to `|step / unit| <= radius`, and to the bounds `room`.
 
@@ -105,12 +112,18 @@ def levenberg_marquardt(
     def solve(face: _Face) -> _Face:
         free, fixed = face.free, jnp.where(face.free, 0, face.step / unit)
         block = jnp.where(free[:, None] & free[None], hessian, 0)
-        spectrum = Spectrum.of(jnp.where(free[None], factor, 0), block, values.min() >= 0, plain)
-        slopes = matmul(spectrum.vectors, jnp.where(free, gradient + matmul(hessian, fixed), 0))
+        spectrum = Spectrum.of(
+            jnp.where(free[None], factor, 0), block, values.min() >= 0, plain
+        )
+        slopes = matmul(
+            spectrum.vectors, jnp.where(free, gradient + matmul(hessian, fixed), 0)
+        )
         # Only a slope that the model itself has along a flat direction is followed.
         sloping = (jnp.where(values == 0, model.slopes, 0) != 0).any()
         slopes = jnp.where((spectrum.values == 0) & ~sloping, 0, slopes)
-        left = radius * jnp.sqrt(jnp.maximum(1 - dot(fixed / radius, fixed / radius), _SLACK**2))
+        left = radius * jnp.sqrt(
+            jnp.maximum(1 - dot(fixed / radius, fixed / radius), _SLACK**2)
+        )
         x = matmul(_within_ball(spectrum.values, slopes, left), spectrum.vectors)
         target = jnp.where(free, x * unit, face.step)
         if room is None:
@@ -121,9 +134,14 @@ def levenberg_marquardt(
         first = outside & (fractions <= fractions.min())
         cut = jnp.where(first, projected, room.clip(face.step + fractions.min() * change))
         whole = model.change(projected) <= model.change(cut)
-        step, free = jnp.where(whole, projected, cut), free & ~jnp.where(whole, outside, first)
+        step, free = (
+            jnp.where(whole, projected, cut),
+            free & ~jnp.where(whole, outside, first),
+        )
         better = model.change(step) <= model.change(face.step)
-        return _Face(jnp.where(better, step, face.step), free, better & outside.any() & free.any())
+        return _Face(
+            jnp.where(better, step, face.step), free, better & outside.any() & free.any()
+        )
 
     newton = model.newton()
     reach = jnp.fmin(radius / length(newton / unit), 1)
@@ -141,7 +159,9 @@ def _within_ball(values: Vector, slopes: Vector, radius: Scalar) -> Vector:
     least, eps = jnp.minimum(values.min(), 0), jnp.finfo(values.dtype).eps
     values, slopes = values - least, slopes / radius
     # With no slope along the most negative curvature, any small one gives the step.
-    slopes = jnp.where((values == 0) & (jnp.abs(slopes) < -eps * least), eps * least, slopes)
+    slopes = jnp.where(
+        (values == 0) & (jnp.abs(slopes) < -eps * least), eps * least, slopes
+    )
     at = lambda shift: jnp.where(slopes == 0, 0, -slopes / (values + shift))
 
     def improve(state: tuple[Scalar, Array]) -> tuple[Scalar, Array]:

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
-from .._compile.loops import while_loop
 from .._compile.trees import put, select, when
 from .._compile.unstable import unvmap_any
 from .._core import progress
@@ -25,6 +24,9 @@ from .problem import Problem
 from .verify import Check, Probe
 
 Count = Int[Array, ""]
+
+# No search takes more trials for a step than there are powers of two in a float.
+_MAX_TRIALS = 2**11
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,7 +138,7 @@ class Driver:
 
     def run(self) -> Outcome:
         running = lambda loop: unvmap_any(loop.phase != Phase.done)
-        end = while_loop(running, self.trip, self.start(self.settings.history))
+        end = jax.lax.while_loop(running, self.trip, self.start(self.settings.history))
         problem, claim, stats = self.problem, end.check.claim, end.stats
         ok = end.code == Code.success
         code = first_failure(
@@ -145,7 +147,9 @@ class Driver:
             (True, end.code),
         )
         if self.settings.progress:
-            self._report(stats["steps"], stats["residual_norm"], jnp.array(True), last=True)
+            self._report(
+                stats["steps"], stats["residual_norm"], jnp.array(True), last=True
+            )
         left = jnp.where(ok, unrounded(claim.correction, claim.y, end.check.plateau), 0)
         reached = jnp.where(ok, stats["steps"] + self.solver._polished, end.best.step)
         history = None
@@ -158,7 +162,9 @@ class Driver:
         zero, no, infinite = jnp.int32(0), jnp.array(False), jnp.array(jnp.inf, y.dtype)
         history = None
         if self.settings.history:
-            history = History(*[jnp.full(self.settings.max_steps + 1, jnp.nan, y.dtype)] * 3)
+            history = History(
+                *[jnp.full(self.settings.max_steps + 1, jnp.nan, y.dtype)] * 3
+            )
         bounded = problem.minimises and problem.box is not None
         counts = dict.fromkeys(["steps", "evaluations", "factorisations"], zero)
         return LoopState(
@@ -179,7 +185,9 @@ class Driver:
         )
 
     def _first_request(self, y: Vector) -> Request:
-        return Request.at(y, jnp.inf if self.solver._linearises(self.problem) else -jnp.inf)
+        return Request.at(
+            y, jnp.inf if self.solver._linearises(self.problem) else -jnp.inf
+        )
 
     def trip(self, loop: LoopState) -> LoopState:
         request, solving = loop.request, loop.phase == Phase.solve
@@ -189,7 +197,9 @@ class Driver:
         waits = solving & cheap & (request.linearise_below == jnp.inf)
         served = ~waits & (loop.phase != Phase.done)
         below = jnp.where(served, request.linearise_below, -jnp.inf)
-        forcing = lambda merit: loop.convergence.forcing(self.problem, merit, request.claim)
+        forcing = lambda merit: loop.convergence.forcing(
+            self.problem, merit, request.claim
+        )
         asked = dataclasses.replace(request, linearise_below=below)
         at = self._evaluator(asked, loop.model, forcing, loop.entrywise)
         stats = loop.stats | {
@@ -201,7 +211,9 @@ class Driver:
         new = self._check(new, at, loop.phase == Phase.check)
         return self._finish(new, at, loop.phase == Phase.finish, stepped)
 
-    def _solve(self, loop: LoopState, at: Evaluation, heard: Flag) -> tuple[LoopState, Flag]:
+    def _solve(
+        self, loop: LoopState, at: Evaluation, heard: Flag
+    ) -> tuple[LoopState, Flag]:
         """Give the solver its evaluation, and begin a check if one is due."""
         problem, request, max_steps = self.problem, loop.request, self.settings.max_steps
         turn = Turn(loop.start, loop.attempt, heard & ~request.claim)
@@ -210,7 +222,13 @@ class Driver:
         steps = loop.stats["steps"] + stepped.astype(jnp.int32)
         best = _improved(loop.best, at, heard, steps, loop.stats["evaluations"] == 1)
         convergence, converged, stagnant = loop.convergence.update(
-            problem, at, heard, request.claim, move.trusts, loop.best.merit, loop.entrywise
+            problem,
+            at,
+            heard,
+            request.claim,
+            move.trusts,
+            loop.best.merit,
+            loop.entrywise,
         )
         due = converged | stagnant | (heard & request.claim)
         code = first_failure(
@@ -220,14 +238,19 @@ class Driver:
         )
         stalled = (code == Code.stalled) | (code == Code.diverged)
         settled = (code != 0) & (loop.entrywise | ~converged)
-        begin = lambda: verify.begin(problem, loop.check, at, self.solver._slack, stalled, settled)
-        onward = select(steps < max_steps, move.request, Request.at(best.y, code=Code.max_steps))
+        begin = lambda: verify.begin(
+            problem, loop.check, at, self.solver._slack, stalled, settled
+        )
+        spent = self._is_spent(steps, loop.stats)
+        onward = select(~spent, move.request, Request.at(best.y, code=Code.max_steps))
         # A solve on a budget may end so far from a solution that a check is wasted.
         far = at.residual_norm > problem.accuracy.noise_level * best.top_residual
-        quits = heard & ~due & (steps >= max_steps) & far & (not problem.backend.direct)
+        quits = heard & ~due & spent & far & (not problem.backend.direct)
         onward = select(quits, Request.at(best.y, gradient=True), onward)
         check, request = when(due, begin, (loop.check, select(heard, onward, request)))
-        phase = jnp.where(due, int(Phase.check), jnp.where(quits, int(Phase.finish), loop.phase))
+        phase = jnp.where(
+            due, int(Phase.check), jnp.where(quits, int(Phase.finish), loop.phase)
+        )
         return dataclasses.replace(
             loop,
             phase=phase,
@@ -241,6 +264,12 @@ class Driver:
             stats=loop.stats | {"steps": steps},
         ), stepped
 
+    def _is_spent(self, steps: Count, stats: dict[str, Array]) -> Flag:
+        trials = jax.lax.div(stats["evaluations"], jnp.int32(_MAX_TRIALS))
+        return (steps >= self.settings.max_steps) | (
+            trials > steps + self.solver._attempts
+        )
+
     def _check(self, loop: LoopState, at: Evaluation, heard: Flag) -> LoopState:
         """Give the check its evaluation and, if it is over, act on its verdict."""
 
@@ -249,7 +278,16 @@ class Driver:
             going = dataclasses.replace(loop, check=check, request=request)
             return changing(select(check.probe == Probe.over, self._judged(going), going))
 
-        names = "check", "request", "phase", "start", "attempt", "entrywise", "convergence", "code"
+        names = (
+            "check",
+            "request",
+            "phase",
+            "start",
+            "attempt",
+            "entrywise",
+            "convergence",
+            "code",
+        )
         changing = lambda loop: {name: getattr(loop, name) for name in names}
         return dataclasses.replace(loop, **when(heard, receive, changing(loop)))
 
@@ -258,17 +296,26 @@ class Driver:
         problem, solver, check, best = self.problem, self.solver, loop.check, loop.best
         claim, verdict = check.claim, verify.verdict(problem, check, best.top_residual)
         stuck = (loop.code != 0) & ~verdict.uneven
-        more = ~verdict.ok & (loop.stats["steps"] < self.settings.max_steps)
+        more = ~verdict.ok & ~self._is_spent(loop.stats["steps"], loop.stats)
         retries = more & stuck & best.sound_start & (loop.attempt + 1 < solver._attempts)
-        going, attempt = retries | (more & ~stuck), loop.attempt + retries.astype(jnp.int32)
+        going, attempt = (
+            retries | (more & ~stuck),
+            loop.attempt + retries.astype(jnp.int32),
+        )
 
-        corrects = solver._polished & jnp.where(verdict.ok, claim.error <= 1, claim.error < jnp.inf)
+        corrects = solver._polished & jnp.where(
+            verdict.ok, claim.error <= 1, claim.error < jnp.inf
+        )
         if claim.free is not None:
             corrects |= ~claim.free
         corrected = jnp.where(corrects, claim.y + claim.correction, claim.y)
         lower = claim.y if check.descent is None else check.descent.lower
-        origin = jnp.where(retries, solver._origin(problem, self.y0, lower, attempt), corrected)
-        answer = jnp.where(verdict.ok, corrected, jnp.where(verdict.ran_away, self.y0, best.y))
+        origin = jnp.where(
+            retries, solver._origin(problem, self.y0, lower, attempt), corrected
+        )
+        answer = jnp.where(
+            verdict.ok, corrected, jnp.where(verdict.ran_away, self.y0, best.y)
+        )
         y = problem.clip(jnp.where(going, origin, answer))
         code = first_failure(
             (verdict.ok, Code.success),
@@ -289,7 +336,9 @@ class Driver:
             code=code,
         )
 
-    def _finish(self, loop: LoopState, at: Evaluation, last: Flag, stepped: Flag) -> LoopState:
+    def _finish(
+        self, loop: LoopState, at: Evaluation, last: Flag, stepped: Flag
+    ) -> LoopState:
         """Measure the answer, if this is the `last` trip, and note each step."""
         steps, ok = loop.stats["steps"], loop.code == Code.success
         # The last correction may have left the domain of `fn`.
@@ -298,7 +347,9 @@ class Driver:
         norm = jnp.where(astray, loop.check.claim.residual_norm, at.residual_norm)
         record = loop.record
         if record is not None:
-            record = self._recorded(record, at, steps, stepped, last & ok & ~astray & (steps > 0))
+            record = self._recorded(
+                record, at, steps, stepped, last & ok & ~astray & (steps > 0)
+            )
         if self.settings.progress:
             self._report(steps, at.residual_norm, stepped)
         return dataclasses.replace(
@@ -306,7 +357,8 @@ class Driver:
             phase=jnp.where(last, int(Phase.done), loop.phase),
             request=dataclasses.replace(loop.request, y=y),
             record=record,
-            stats=loop.stats | {"residual_norm": jnp.where(last, norm, loop.stats["residual_norm"])},
+            stats=loop.stats
+            | {"residual_norm": jnp.where(last, norm, loop.stats["residual_norm"])},
             held=select(last, at.held, loop.held),
         )
 
@@ -321,7 +373,9 @@ class Driver:
             history = put(history, row, History(at.residual_norm, objective, moved))
         return Record(jnp.where(stepped, at.y, record.y), history)
 
-    def _report(self, steps: Count, residual: Scalar, due: Flag, last: bool = False) -> None:
+    def _report(
+        self, steps: Count, residual: Scalar, due: Flag, last: bool = False
+    ) -> None:
         total = self.settings.max_steps
         progress.report_steps(self.problem.name, total, steps, residual, due, last)
 

@@ -70,6 +70,7 @@ class Evaluation:
         error: Its size, which is infinite if not.
         model: What is kept of the last linearisation.
         jacobian: Products with the Jacobian or Hessian. If `fresh`, it is that at `y`.
+        misfit: A fit's residuals.
     """
 
     y: Vector
@@ -84,6 +85,7 @@ class Evaluation:
     model: PyTree
     jacobian: Matvec
     held: Held | None = None
+    misfit: Vector | None = None
 
     @property
     def free(self) -> Any:
@@ -104,19 +106,30 @@ class Evaluator:
     @property
     def _is_quadratic(self) -> bool:
         problem: Any = self.problem
-        return problem.holds_jacobian if self._is_fit else problem.minimises and problem.backend.dense
+        return (
+            problem.holds_jacobian
+            if self._is_fit
+            else problem.minimises and problem.backend.dense
+        )
 
     def empty_model(self, y: Vector) -> PyTree:
-        backend, square = self.problem.backend, jnp.outer(y, y) if self.problem.backend.dense else None
+        backend, square = (
+            self.problem.backend,
+            jnp.outer(y, y) if self.problem.backend.dense else None,
+        )
         if self._is_quadratic:
             curvature: Any = square
             if self._is_fit:
                 misfit = jnp.zeros(self.problem.fn.program.shape[0].shape, y.dtype)
-                curvature = Secant(y, misfit, jnp.outer(y, misfit), square, jnp.array(False))
+                curvature = Secant(
+                    y, misfit, jnp.outer(y, misfit), square, jnp.array(False)
+                )
             return blank(lambda: Quadratic.of(y, y, curvature, y > 0, y, False))
         if self.problem.minimises or not backend.direct:
             return None
-        return blank(lambda: (backend.factorise(Operator(lambda v: v, y, (y,), square)), square))
+        return blank(
+            lambda: (backend.factorise(Operator(lambda v: v, y, (y,), square)), square)
+        )
 
     def __call__(
         self, request: Request, model: PyTree, forcing: Callable, entrywise: Flag
@@ -131,7 +144,9 @@ class Evaluator:
         problem, backend, y = self.problem, self.problem.backend, request.y
         residual, jacobian = Operator.jacobian(problem.residual, y)
         norm, largest = maxima(residual, y)
-        merit = jnp.where((norm < jnp.inf) & (largest < jnp.inf), length(residual, norm), jnp.inf)
+        merit = jnp.where(
+            (norm < jnp.inf) & (largest < jnp.inf), length(residual, norm), jnp.inf
+        )
         fresh = (merit <= request.linearise_below) & (merit < jnp.inf)
         wanted, matvec = fresh, jacobian.matvec
         if backend.direct:
@@ -148,7 +163,14 @@ class Evaluator:
         correction, solved = when(wanted, solve, (jnp.zeros_like(y), jnp.array(False)))
         scale = problem.accuracy.at(y, largest, entrywise)
         error = scale.judge(correction, solved)
-        rest = fresh, correction, solved & (error.relative < jnp.inf), error, model, matvec
+        rest = (
+            fresh,
+            correction,
+            solved & (error.relative < jnp.inf),
+            error,
+            model,
+            matvec,
+        )
         return Evaluation(y, merit, residual, norm, scale, *rest)
 
     def _factorise(self, jacobian: Operator) -> tuple:
@@ -162,7 +184,7 @@ class Evaluator:
         assert isinstance(problem, Minimum)
         scale = problem.accuracy.at(y, None, entrywise)
         expand = self._expand_fit if self._is_fit else self._expand_objective
-        merit, gradient, hessian, curvature = expand(request, model)
+        merit, gradient, hessian, curvature, misfit = expand(request, model)
         merit = jnp.where(jnp.isfinite(merit) & all_finite(y), merit, jnp.inf)
         # An interior-point method stops just short of a bound.
         box = problem.box
@@ -175,14 +197,24 @@ class Evaluator:
         def solve() -> tuple[PyTree, Vector, Flag]:
             if self._is_quadratic:
                 matrix, mask = curvature(), jnp.broadcast_to(free, y.shape)
-                new = Quadratic.of(y, gradient, matrix, mask, scale.size, problem.backend.tiny)
-                finite = True if self._is_fit else all_finite(jnp.where(jnp.outer(mask, mask), matrix, 0))
+                new = Quadratic.of(
+                    y, gradient, matrix, mask, scale.size, problem.backend.tiny
+                )
+                finite = (
+                    True
+                    if self._is_fit
+                    else all_finite(jnp.where(jnp.outer(mask, mask), matrix, 0))
+                )
                 return new, jnp.where(finite, new.newton(), jnp.nan), new.regular
             factors = problem.backend.factorise(Operator(hessian, y, (y,)))
-            x, ok = problem.backend.solve(factors, hessian, -residual, rtol=forcing(merit))
+            x, ok = problem.backend.solve(
+                factors, hessian, -residual, rtol=forcing(merit)
+            )
             return None, jnp.where(factors.singular, 0, x), ok & ~factors.singular
 
-        new, correction, solved = when(fresh, solve, (model, jnp.zeros_like(y), jnp.array(False)))
+        new, correction, solved = when(
+            fresh, solve, (model, jnp.zeros_like(y), jnp.array(False))
+        )
         if self._is_quadratic:
             # At the edge of a square root's domain there is no model.
             fresh &= all_finite(correction)
@@ -192,7 +224,7 @@ class Evaluator:
         if box is not None and held is not None:
             correction += box.snap(y, held) - y
         rest = fresh, correction, solved, error, new, hessian
-        return Evaluation(y, merit, gradient, norm, scale, *rest, held)
+        return Evaluation(y, merit, gradient, norm, scale, *rest, held, misfit)
 
     def _expand_objective(self, request: Request, model: PyTree) -> tuple:
         """The objective, its gradient and Hessian's product, and how to form the latter."""
@@ -200,7 +232,7 @@ class Evaluator:
         y = request.y
         (merit, gradient), linear = jax.linearize(self.problem.merit_and_gradient, y)
         hessian = Operator(lambda v: linear(v)[1], y, (y,))
-        return merit, gradient, hessian.matvec, hessian.matrix
+        return merit, gradient, hessian.matvec, hessian.matrix, None
 
     def _expand_fit(self, request: Request, model: PyTree) -> tuple:
         assert isinstance(self.problem, Fit)
@@ -211,8 +243,9 @@ class Evaluator:
         if not self._is_quadratic:
             transpose = lambda r: jax.linear_transpose(linear, y)(r)[0]
             gradient = when(wanted, lambda: transpose(misfit), jnp.zeros_like(y))
-            return merit, gradient, lambda v: transpose(linear(v)), None
+            return merit, gradient, lambda v: transpose(linear(v)), None, None
         form = lambda: jax.vmap(linear)(jnp.eye(y.size, dtype=y.dtype))
         columns = when(wanted, form, model.secant.columns)
-        curvature = lambda: model.secant.moved(y, misfit, columns)
-        return merit, matmul(columns, misfit), lambda v: v, curvature
+        noise = self.problem.accuracy.objective_noise
+        curvature = lambda: model.secant.moved(y, misfit, columns, noise)
+        return merit, matmul(columns, misfit), lambda v: v, curvature, misfit

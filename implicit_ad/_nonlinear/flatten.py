@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from .._compile.context import quiet
+from .._compile.tracing import Traced, trace
 from .._core.layout import Layout, as_arrays
 from .._core.mistakes import calling
 from .._core.promotion import promote
-from .._compile.tracing import Traced, trace
 from .._core.reverse_rules import with_forward_mode
 from .._core.vectors import Scalar, Vector
 from .._implicit import square_residual
@@ -23,7 +23,7 @@ def flatten(
     kind: type[Problem], fn: Callable, y0: PyTree, args: PyTree, has_aux: bool
 ) -> tuple[Traced, Vector, Layout]:
     """`fn` as `y -> (output, aux)`, the guess as such a `y`, and their layout."""
-    split = _output_and_aux if has_aux else lambda out: (out, None)
+    split = output_and_aux if has_aux else lambda out: (out, None)
 
     def flat_fn(params: tuple, y: Vector) -> tuple[Array, PyTree]:
         out, aux = split(params[0](layout.unflatten(y), params[1]))
@@ -38,7 +38,7 @@ def flatten(
         return with_forward_mode(trace(flat_fn, (fn, args), y).pinned()), y, layout
 
 
-def _output_and_aux(out: Any) -> tuple[PyTree, PyTree]:
+def output_and_aux(out: Any) -> tuple[PyTree, PyTree]:
     if not (isinstance(out, tuple | list) and len(out) == 2):
         raise TypeError("With `has_aux=True`, `fn` must return a pair, `(output, aux)`.")
     return out[0], out[1]

@@ -146,7 +146,9 @@ class Fit(Minimum):
         there, here = zip(*jax.lax.map(parts, jnp.stack([y + step, y])), strict=True)
         matvec = Partial(_hessian_product, *here)
         matrix = matmul(here[0].T, here[0]) + here[1]
-        return Operator(matvec, y, (y,), matrix), _hessian_product(*there, step) - matvec(step)
+        return Operator(matvec, y, (y,), matrix), _hessian_product(*there, step) - matvec(
+            step
+        )
 
 
 def _hessian_product(jacobian: Array, second: Array, v: Vector) -> Vector:

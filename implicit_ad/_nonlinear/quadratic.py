@@ -1,8 +1,10 @@
 """A dense quadratic model of an objective.
 
 A fit's is Gauss-Newton's, or that with the structured secant term of NL2SOL (Dennis, Gay
-and Welsch, 1981), whichever better predicted the curvature along the last step.
+and Welsch, 1981), whichever better predicted the last step.
 """
+
+import dataclasses
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -14,6 +16,11 @@ from .bounds import Mask
 
 Matrix = Float[Array, "n n"]
 
+# NL2SOL changes to the other model only if that erred this many times less.
+_FUZZ = 1.5
+# While steps gain this much, the residuals are taken for small (Fletcher and Xu, 1987).
+_FAST = 0.2
+
 
 class Secant(eqx.Module):
     """A fit at `y`. `second` estimates the part of its Hessian that `J'J` leaves out."""
@@ -24,7 +31,8 @@ class Secant(eqx.Module):
     second: Matrix
     helps: Flag
 
-    def moved(self, y: Vector, misfit: Vector, columns: Array) -> "Secant":
+    def moved(self, y: Vector, misfit: Vector, columns: Array, noise: float) -> "Secant":
+        """The fit at `y`. Its objective has this relative `noise`."""
         step = y - self.y
         gradient = matmul(columns, misfit)
         change = gradient - matmul(self.columns, self.misfit)
@@ -37,11 +45,27 @@ class Secant(eqx.Module):
         known = (self.columns != 0).any()
         sound = known & (bend > 0) & jnp.isfinite(update).all()
         second = sizing * self.second + jnp.where(sound, update, 0)
-        helps = jnp.abs(actual - predicted) < jnp.abs(actual)
-        import os
-        FX = float(os.environ.get("FX", 0.2))
-        helps &= jnp.sum(misfit**2) > (1 - FX) * jnp.sum(self.misfit**2)
+        helps = self._augments(misfit, step, actual, predicted, noise)
         return Secant(y, misfit, columns, second, helps)
+
+    def _augments(
+        self,
+        misfit: Vector,
+        step: Vector,
+        actual: Scalar,
+        predicted: Scalar,
+        noise: float,
+    ) -> Flag:
+        """Whether to use `second`, which `predicted` the `actual` curvature of `step`."""
+        linear = self.misfit + matmul(step, self.columns)
+        pairs = ((x, x) for x in (self.misfit, linear, misfit))
+        before, expected, after = dots(*pairs)
+        miss = jnp.where(
+            jnp.abs(after - before) < noise * before, actual, after - expected
+        )
+        bias = jnp.where(self.helps, _FUZZ, 1 / _FUZZ)
+        better = jnp.abs(miss - predicted) < bias * jnp.abs(miss)
+        return better & (after > (1 - _FAST) * before)
 
 
 class Quadratic(eqx.Module):
@@ -103,6 +127,13 @@ class Quadratic(eqx.Module):
         noise = (self.spectrum.values == 0) & (jnp.abs(slopes) <= self.rounding)
         return jnp.where(noise, 0, slopes)
 
+    def corrected(self, y: Vector, misfit: Vector) -> "Quadratic":
+        """A fit's model, with its residuals shifted so as to be `misfit` at `y`."""
+        assert self.secant is not None
+        columns = self.secant.columns
+        gradient = matmul(columns, misfit - matmul(y - self.secant.y, columns))
+        return dataclasses.replace(self, gradient=jnp.where(self.free, gradient, 0))
+
     def newton(self) -> Vector:
         """The shortest step to the minimum along the directions that curve upwards."""
         values = self.spectrum.values
@@ -110,7 +141,9 @@ class Quadratic(eqx.Module):
 
     def combine(self, weights: Vector) -> Vector:
         """A sum of the eigenvectors, in the units of the unknowns."""
-        return jnp.where(self.free, matmul(weights, self.spectrum.vectors) / self.scale, 0)
+        return jnp.where(
+            self.free, matmul(weights, self.spectrum.vectors) / self.scale, 0
+        )
 
     def change(self, step: Vector) -> Scalar:
         """The change in the objective that it predicts."""

@@ -65,8 +65,15 @@ class Descent(eqx.Module):
         conjugate, downward, settled = self._conjugated(basis, at, h**0.5)
         fresh = Descent.start(claim.y)
         flat, flat_known = basis.least_curved(fresh.conjugate.direction)
-        turned = jnp.where(downward, basis.unit(self.conjugate.direction)[0], self.walk.direction)
-        walk = _Walk(jnp.where(start, flat, turned), h + 0 * at.merit, fresh.walk.change, fresh.walk.streak)
+        turned = jnp.where(
+            downward, basis.unit(self.conjugate.direction)[0], self.walk.direction
+        )
+        walk = _Walk(
+            jnp.where(start, flat, turned),
+            jnp.full_like(at.merit, h),
+            fresh.walk.change,
+            fresh.walk.streak,
+        )
         searching = Descent(
             select(start, fresh.conjugate, conjugate),
             walk,
@@ -79,16 +86,24 @@ class Descent(eqx.Module):
         new = select(walks, walked, searching)
         probe = h**0.5 * basis.unit(new.conjugate.direction)[0]
         step = jnp.where(new.walking, new.walk.distance * new.walk.direction, probe)
-        return new, Request.at(problem.clip(claim.y + step), gradient=~new.walking), walks & over
+        return (
+            new,
+            Request.at(problem.clip(claim.y + step), gradient=~new.walking),
+            walks & over,
+        )
 
     def _conjugated(self, basis: "_Basis", at: Evaluation, h: float) -> tuple:
         """The next iterate, whether the curvature is not positive, and whether to stop."""
         old, claim = self.conjugate, basis.claim
-        image = basis.pull(at.residual - claim.residual) * (basis.unit(old.direction)[1] / h)
+        image = basis.pull(at.residual - claim.residual) * (
+            basis.unit(old.direction)[1] / h
+        )
         curvature, square = dots((old.direction, image), (old.residual, old.residual))
         residual = old.residual - square / curvature * image
         left, n = dot(residual, residual), claim.y.size * place_in_span()[1]
-        new = _Conjugate(residual, residual + left / square * old.direction, old.count + 1)
+        new = _Conjugate(
+            residual, residual + left / square * old.direction, old.count + 1
+        )
         settled = ~(left > _UNSEEN**2) | (new.count >= min(n, _MAX_PRODUCTS))
         return new, curvature <= 0, settled
 
@@ -99,9 +114,18 @@ class Descent(eqx.Module):
         streak = jnp.where((change < 0) & (change < 2 * old.change), old.streak + 1, 0)
         falls = (streak >= _STREAK) & (change < -margin)
         onward = falls | (self.falls & (change < old.change))
-        ends = (change > margin) | (self.falls & ~onward) | (_STRIDE * jnp.abs(old.distance) > 1)
+        ends = (
+            (change > margin)
+            | (self.falls & ~onward)
+            | (_STRIDE * jnp.abs(old.distance) > 1)
+        )
         distance = jnp.where(ends, -h, _STRIDE * old.distance)
-        walk = _Walk(old.direction, distance, jnp.where(ends, 0, change), jnp.where(ends, 0, streak))
+        walk = _Walk(
+            old.direction,
+            distance,
+            jnp.where(ends, 0, change),
+            jnp.where(ends, 0, streak),
+        )
         lower, falls = jnp.where(onward, at.y, self.lower), self.falls | falls
         new = dataclasses.replace(self, walk=walk, falls=falls, lower=lower)
         return new, ends & (falls | (old.distance < 0))
@@ -143,5 +167,7 @@ class _Basis:
         if self.model is None:
             return self.unit(z)[0], jnp.array(False)
         values = self.model.spectrum.values
-        flat = self._normalised(self.model.combine(jnp.where(values == values.min(), z, 0)))
+        flat = self._normalised(
+            self.model.combine(jnp.where(values == values.min(), z, 0))
+        )
         return flat[0], values.min() <= 0

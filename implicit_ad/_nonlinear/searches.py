@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from .._compile.trees import select
 from .._core.vectors import Flag, Scalar, Vector, dot, maxima
-from .convergence import objective_noise
 from .evaluation import Evaluation
 from .problem import Problem
 
@@ -37,7 +36,9 @@ class Backtracking(eqx.Module):
         return cls(y, zero, jnp.zeros_like(y), zero, zero)
 
     @classmethod
-    def along(cls, at: Evaluation, direction: Vector, tolerances: Scalar, sizes: Scalar) -> "Backtracking":
+    def along(
+        cls, at: Evaluation, direction: Vector, tolerances: Scalar, sizes: Scalar
+    ) -> "Backtracking":
         """From the point of `at`, for a `direction` so many `tolerances` and `sizes` long."""
         # An overshoot by many orders of magnitude needs as many halvings.
         floor = _MIN_FRACTION / jnp.maximum(sizes, 1) + jnp.finfo(sizes.dtype).tiny
@@ -48,7 +49,9 @@ class Backtracking(eqx.Module):
     @property
     def target(self) -> Scalar:
         """The merit that the trial must reach, by Armijo's rule."""
-        decrease = jnp.maximum(_SUFFICIENT_DECREASE * self.fraction, jnp.finfo(self.merit.dtype).eps)
+        decrease = jnp.maximum(
+            _SUFFICIENT_DECREASE * self.fraction, jnp.finfo(self.merit.dtype).eps
+        )
         return (1 - decrease) * self.merit
 
     @property
@@ -60,7 +63,9 @@ class Backtracking(eqx.Module):
 
     def trial(self, problem: Problem) -> Vector:
         """The point to try or, if the search is exhausted, `y`."""
-        return jnp.where(self.exhausted, self.y, problem.clip(self.y + self.fraction * self.direction))
+        return jnp.where(
+            self.exhausted, self.y, problem.clip(self.y + self.fraction * self.direction)
+        )
 
 
 class TrustRadius(eqx.Module):
@@ -90,23 +95,45 @@ class TrustRadius(eqx.Module):
     def judge(self, at: Evaluation) -> tuple[Flag, Scalar]:
         """Whether to accept the trial, and the next radius."""
         ratio = (at.merit - self.merit) / self.predicted
-        by_slopes = (self.slope + dot(jnp.where(at.y == self.y, 0, at.residual), at.y - self.y)) / 2
-        ratio = jnp.where(self.hidden & (ratio < _POOR), by_slopes / self.predicted, ratio)
+        by_slopes = (
+            self.slope + dot(jnp.where(at.y == self.y, 0, at.residual), at.y - self.y)
+        ) / 2
+        ratio = jnp.where(
+            self.hidden & (ratio < _POOR), by_slopes / self.predicted, ratio
+        )
         accepted = at.fresh & (self.predicted < 0) & (ratio > _SUFFICIENT_DECREASE)
-        import os
-        SH = float(os.environ.get("SH", 0.25))
-        grown = jnp.where(ratio > _GOOD, jnp.maximum(self.radius, 2 * self.length), self.radius)
-        shrunk = SH * jnp.where(self.length > 0, jnp.minimum(self.length, self.radius), self.radius)
+        grown = jnp.where(
+            ratio > _GOOD, jnp.maximum(self.radius, 2 * self.length), self.radius
+        )
+        shrunk = (
+            jnp.where(self.length > 0, jnp.minimum(self.length, self.radius), self.radius)
+            / 2
+        )
         return accepted, jnp.where(accepted & (ratio >= _POOR), grown, shrunk)
 
     def trying(
-        self, problem: Problem, step: Vector, length: Scalar, slope: Scalar, predicted: Scalar
+        self,
+        problem: Problem,
+        step: Vector,
+        length: Scalar,
+        slope: Scalar,
+        predicted: Scalar,
+        mendable: Any,
     ) -> tuple["TrustRadius", Any]:
-        """Itself with this trial out, and the merit at which that deserves a gradient."""
-        noise = objective_noise(problem, self.merit)
+        """Itself with this trial out, and the merit at which that deserves a gradient.
+
+        A poor trial that is `mendable` deserves none.
+        """
+        noise = problem.accuracy.objective_noise * jnp.abs(self.merit)
         # Over a step this short, curvature is lost in the rounding of any objective.
-        short = maxima(jnp.where(step == 0, 0, step / self.y))[0] <= 4 * problem.layout.eps**0.5
+        short = (
+            maxima(jnp.where(step == 0, 0, step / self.y))[0]
+            <= 4 * problem.layout.eps**0.5
+        )
         hidden = short | (-predicted <= noise)
-        target = self.merit + jnp.where(hidden, noise, _SUFFICIENT_DECREASE * predicted)
+        share = jnp.where(mendable, _POOR, _SUFFICIENT_DECREASE).astype(step.dtype)
+        target = self.merit + jnp.where(hidden, noise, share * predicted)
         target = select(short, jnp.finfo(step.dtype).max, target)
-        return TrustRadius(self.radius, self.y, self.merit, length, slope, predicted, hidden), target
+        return TrustRadius(
+            self.radius, self.y, self.merit, length, slope, predicted, hidden
+        ), target

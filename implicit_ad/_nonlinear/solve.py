@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from .._compile.calls import one_kernel
+from .._compile.trees import stop_gradient, when
 from .._core.extras import require
 from .._core.failure import OnFailure, differentiate_if
 from .._core.mistakes import wrong_kind
 from .._core.results import Code, Result
 from .._core.solution import Label, Solution
-from .._compile.trees import stop_gradient, when
 from .._core.vectors import Vector
 from .._linear.backend import Backend, System
-from .._compile.calls import one_kernel
 from .._linear.choice import choose
 from .._linear.refinement import refined
 from .accuracy import Accuracy
@@ -96,7 +96,9 @@ def solve(
     # Outside jit, so that an eager call raises a plain Python error.
     failure = jnp.where(_is_acceptable(code, options.accept_unconverged), 0, code)
     y, aux, ok = on_failure.report(failure, (y, aux, code == Code.success))
-    return Solution(layout.unflatten(y), ok, Result(code), stats, aux, history=outcome.history)
+    return Solution(
+        layout.unflatten(y), ok, Result(code), stats, aux, history=outcome.history
+    )
 
 
 def _backends(
@@ -163,7 +165,9 @@ class _Replay(eqx.Module):
 
         y0 = problem.clip(self.y0)
         start = y0, self.solver.init(problem, y0)
-        return jax.lax.scan(body, start, jnp.arange(self.max_steps, dtype=jnp.int32))[0][0]
+        return jax.lax.scan(body, start, jnp.arange(self.max_steps, dtype=jnp.int32))[0][
+            0
+        ]
 
 
 def _is_acceptable(code: Array, accept_unconverged: bool) -> Array:

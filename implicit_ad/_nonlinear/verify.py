@@ -21,12 +21,11 @@ from .._compile.trees import select
 from .._core.noise import irregular, noise
 from .._core.vectors import Flag, Scalar, Vector, dot, maxima
 from .._linear.regularity import PLATEAU_IN_EPS
+from .accuracy import REACH
 from .evaluation import Evaluation, Request
 from .problem import Problem
 from .saddles import Descent
 
-# How many errors away the residual must have risen, or changed its sign.
-_REACH = 16
 # The rounding errors that an equation may hold at a simple and at a double root.
 _SIMPLE_ROUNDING, _DOUBLE_ROUNDING = 40, 4
 # No backward error above this fraction of the probes' own length is taken for small.
@@ -57,7 +56,6 @@ class Claim(eqx.Module):
         error: The correction over the tolerance, or infinite if there is none.
         near: Noise could account for the correction.
         stalled: The solver can do no better.
-        exact: The residual is zero.
         settled: Each entry has met its own tolerance, or never will.
     """
 
@@ -113,7 +111,12 @@ class Check(eqx.Module):
 
 
 def begin(
-    problem: Problem, check: Check, at: Evaluation, slack: float, stalled: Flag, settled: Flag
+    problem: Problem,
+    check: Check,
+    at: Evaluation,
+    slack: float,
+    stalled: Flag,
+    settled: Flag,
 ) -> tuple[Check, Request]:
     """The check of the point of `at`, whose error may be `slack` times the tolerance."""
     free = None if at.held is None else at.free
@@ -122,9 +125,11 @@ def begin(
     measures = at.merit, at.residual_norm, at.error.accept / slack, at.error.noise <= 1
     claim = Claim(*vectors, free, *measures, stalled, settled)
     ulps = PLATEAU_IN_EPS * problem.layout.eps * size
-    reach = jnp.where(at.residual_norm == 0, ulps, _REACH * slack * at.scale.accept_tol)
+    reach = jnp.where(at.residual_norm == 0, ulps, REACH * slack * at.scale.accept_tol)
     check = dataclasses.replace(check, claim=claim, probe=jnp.int32(Probe.nearby))
-    return check, Request.at(_moved(problem, claim, reach * irregular(at.y)), gradient=True)
+    return check, Request.at(
+        _moved(problem, claim, reach * irregular(at.y)), gradient=True
+    )
 
 
 def receive(problem: Problem, check: Check, at: Evaluation) -> tuple[Check, Request]:
@@ -135,7 +140,8 @@ def receive(problem: Problem, check: Check, at: Evaluation) -> tuple[Check, Requ
     change = jnp.where(jnp.isfinite(there), jnp.abs(there - here), 0)
     variation = jnp.maximum(jnp.where(k > Probe.variation, check.variation, 0), change)
     variation = jnp.where(k < Probe.beyond, variation, check.variation)
-    flat = (here == 0) & (variation == 0) & free
+    limits = jnp.finfo(here.dtype)
+    flat = (here == 0) & (variation < limits.tiny / limits.eps) & free
     backward, largest, any_flat, emerged, norm = maxima(
         jnp.where(here == 0, 0, here / variation),
         variation,
@@ -187,10 +193,12 @@ def _point(problem: Problem, claim: Claim, k: Array, edge: tuple) -> Vector:
     signs = jnp.where((noise(y, (k + 1) // 2) > 0) == (k % 2 == 0), h, -h)
     varied = _moved(problem, claim, signs * jnp.abs(noise(y, k + 2)) * claim.size)
     zero, nonzero, _ = edge
-    t = jnp.where(k == Probe.past_edge, nonzero + _PAST_EDGE * (1 - nonzero), (zero + nonzero) / 2)
+    t = jnp.where(
+        k == Probe.past_edge, nonzero + _PAST_EDGE * (1 - nonzero), (zero + nonzero) / 2
+    )
     inner = jnp.clip(y / 1024, -0.5, 0.5)
     inward = jnp.where(k == Probe.inner, inner, y + t * (inner - y))
-    point = jnp.where(k == Probe.beyond, y + _REACH * claim.correction, inward)
+    point = jnp.where(k == Probe.beyond, y + REACH * claim.correction, inward)
     return jnp.where(k < Probe.beyond, varied, problem.clip(point))
 
 
@@ -220,7 +228,9 @@ def verdict(problem: Problem, check: Check, first_residual: Scalar) -> Verdict:
     singular, noisy = claim.error == jnp.inf, claim.stalled & claim.near
     # Where there is no correction to go by, `y` may move by the tolerance instead.
     limit = jnp.where(singular, jnp.minimum(rtol / h, _MAX_BACKWARD), 0)
-    limit = jnp.maximum(limit, jnp.where(singular | noisy, _DOUBLE_ROUNDING * eps / h**2, 0))
+    limit = jnp.maximum(
+        limit, jnp.where(singular | noisy, _DOUBLE_ROUNDING * eps / h**2, 0)
+    )
     limit = jnp.maximum(limit, _SIMPLE_ROUNDING * eps / h)
     if problem.minimises:
         # An objective that no step lowers vouches for a gradient within its noise.

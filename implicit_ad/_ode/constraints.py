@@ -4,9 +4,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from .._compile.trees import stop_gradient
 from .._core.layout import Layout
 from .._core.results import Code, first_failure
-from .._compile.trees import stop_gradient
 from .._core.vectors import Scalar, Vector
 from .._linear.backend import Backend, Operator, System
 from .._linear.choice import choose

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.tolerance import Tolerance
 from .._compile.trees import stop_gradient
+from .._core.tolerance import Tolerance
 from .._core.vectors import Flag, Scalar, Vector
 from .._linear.backend import Backend, Factors, Operator, linear_solve
 from .mass import apply

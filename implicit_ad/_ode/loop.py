@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._core.results import Code, first_failure
+from .._compile.calls import one_kernel
 from .._compile.trees import floats, put, rows_like, select, stop_gradient, take
 from .._compile.unstable import unvmap_any
-from .._core.vectors import Flag, Scalar, Vector, all_finite, rms
-from .._compile.calls import one_kernel
 from .._core import progress
+from .._core.results import Code, first_failure
+from .._core.vectors import Flag, Scalar, Vector, all_finite, rms
 from .controller import Pace, smallest_step
 from .crossings import Sighting, Watch, carry_on, look
 from .probe import Probe, probe_direction

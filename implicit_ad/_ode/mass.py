@@ -7,8 +7,8 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from .._compile.context import portable
-from .._core.layout import Layout
 from .._compile.trees import is_tracer, stop_gradient
+from .._core.layout import Layout
 from .._core.vectors import Flag, Vector, matmul, nonzero_or_one
 from .._linear.inverse import gauss_jordan
 

@@ -8,14 +8,14 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
+from .._compile.sharding import on_any_mesh
+from .._compile.trees import stop_gradient
 from .._core.extras import require
 from .._core.failure import OnFailure
 from .._core.layout import Layout
 from .._core.mistakes import wrong_kind
 from .._core.results import Code, first_failure
-from .._compile.sharding import on_any_mesh
 from .._core.solution import Solution
-from .._compile.trees import stop_gradient
 from .adjoints.base import AbstractODEAdjoint
 from .adjoints.discrete import DiscreteAdjoint
 from .events import Event

@@ -5,10 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._compile.trees import stop_gradient
 from .._core.layout import Layout
 from .._core.results import Code, Result
 from .._core.solution import EventEnd, EventRecord, Label, Solution
-from .._compile.trees import stop_gradient
 from .events import EventLog
 from .loop import Tally, Trajectory
 from .problem import Problem

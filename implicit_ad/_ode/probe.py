@@ -10,9 +10,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from .._compile.trees import select
 from .._core.noise import noise
 from .._core.tolerance import Tolerance
-from .._compile.trees import select
 from .._core.vectors import Flag, Scalar, Vector, all_finite, max_norm, rms
 
 # The tangent has no scale of its own, so its error is judged against its own size. If

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
+from .._compile.trees import stop_gradient
 from .._core.failure import OnFailure
 from .._core.results import Code, first_failure
-from .._compile.trees import stop_gradient
 from .._core.vectors import Flag, Scalar, Vector, all_finite
 from .constraints import Constraints
 from .controller import Controller

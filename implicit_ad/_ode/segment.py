@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from .._core.layout import Layout
 from .._compile.trees import take
+from .._core.layout import Layout
 from .._core.vectors import Scalar, Vector, nonzero_or_one
 
 

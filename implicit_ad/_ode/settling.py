@@ -5,8 +5,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from .._core.noise import noise
 from .._compile.trees import select
+from .._core.noise import noise
 from .._core.vectors import Flag, Scalar, Vector, max_norm
 from .equation import Equation
 from .mass import row_scales

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
 from .._compile.context import quiet
+from .._compile.tracing import Traced, trace
+from .._compile.unstable import weak_float
 from .._core.layout import Layout, as_arrays
 from .._core.mistakes import calling, wrong_kind
 from .._core.promotion import promote
 from .._core.results import Code, first_failure
 from .._core.tolerance import Tolerance
-from .._compile.tracing import Traced, trace
-from .._compile.unstable import weak_float
 from .._core.vectors import Scalar, Vector
 from .._linear.backend import System
 from .._linear.choice import choose

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from .._compile.custom_jvp import fixed_custom_jvp
+from .._compile.sharding import on_any_mesh
+from .._compile.trees import floats, partial_jvp, stop_gradient, without_zeros
 from .._core.derivatives import attach
 from .._core.failure import OnFailure, differentiate_if
 from .._core.layout import Layout
 from .._core.noise import noise
 from .._core.results import Code, Result
-from .._compile.sharding import on_any_mesh
 from .._core.solution import Solution
-from .._compile.trees import floats, partial_jvp, stop_gradient, without_zeros
 from .._core.vectors import Flag, Scalar, Vector, max_norm
 from .._implicit import implicit_jvp
 from .._linear.backend import Backend, System

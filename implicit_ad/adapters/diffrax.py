@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from .. import AbstractStepper, ODEStep
-from .._core.extras import require
 from .._compile.trees import select
+from .._core.extras import require
 from .._core.vectors import nonzero_or_one
 
 if TYPE_CHECKING:

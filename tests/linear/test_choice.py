@@ -9,9 +9,9 @@ import pytest
 import scipy.sparse.linalg
 
 import implicit_ad as iad
+from implicit_ad._compile.calls import in_turn
 from implicit_ad._compile.context import portable
 from implicit_ad._linear.backend import Operator
-from implicit_ad._compile.calls import in_turn
 from tests.linear.problems import (
     assert_solves,
     backend_for,

@@ -13,8 +13,8 @@ import numpy as np
 import scipy
 from jaxtyping import Array, Inexact
 
-from ..._core.extras import require
 from ..._compile.unstable import old_core_names
+from ..._core.extras import require
 from ..backend import Operator
 from ..products import map_products
 

@@ -155,10 +155,14 @@ class Anderson(Method):
         point, history = _Point(y, zeros_after(y), one), _History.empty(y)
         return _State(point, history, one, jnp.array(True), zero, one, one, zero)
 
-    def _receive(self, problem: Problem, state: _State, at: Evaluation, turn: Turn) -> Move:
+    def _receive(
+        self, problem: Problem, state: _State, at: Evaluation, turn: Turn
+    ) -> Move:
         mixing = state.mixing
         if not isinstance(problem, FixedPoint):
-            mixing = when(turn.start, lambda: inverse_slope(at.jacobian, at.residual), mixing)
+            mixing = when(
+                turn.start, lambda: inverse_slope(at.jacobian, at.residual), mixing
+            )
         trial = _Point(at.y, at.residual, at.merit)
         state, request = _advance(problem, state, trial, at.scale, mixing, turn)
         return Move(request, state, ~turn.start)
@@ -172,9 +176,14 @@ class Anderson(Method):
         turn = Turn(jnp.array(True), jnp.int32(0), jnp.array(True))
         return *_evaluate(problem, state, y, mixing, turn), y, y, turn.attempt
 
-    def step(self, problem: Problem, y: Vector, state: tuple) -> tuple[Vector, tuple, Flag]:
+    def step(
+        self, problem: Problem, y: Vector, state: tuple
+    ) -> tuple[Vector, tuple, Flag]:
         inner, request, y0, last, attempt = state
-        lost, moved = (request.code != 0) & (attempt + 1 < self._attempts), (y != last).any()
+        lost, moved = (
+            (request.code != 0) & (attempt + 1 < self._attempts),
+            (y != last).any(),
+        )
         turn = Turn(lost | moved, attempt + lost.astype(jnp.int32), jnp.array(True))
         trial = jnp.where(lost, y0, jnp.where(moved, y, request.y))
         inner, onward = _evaluate(problem, inner, trial, inner.mixing, turn)
@@ -182,20 +191,36 @@ class Anderson(Method):
         return y, (inner, onward, y0, y, turn.attempt), onward.claim
 
 
-def _evaluate(problem: Problem, state: _State, y: Vector, mixing: Scalar, turn: Turn) -> tuple:
+def _evaluate(
+    problem: Problem, state: _State, y: Vector, mixing: Scalar, turn: Turn
+) -> tuple:
     residual = problem.residual(y)
     merit = jnp.nan_to_num(length(stop_gradient(residual)), nan=jnp.inf, posinf=jnp.inf)
-    return _advance(problem, state, _Point(y, residual, merit), problem.accuracy.at(y), mixing, turn)
+    return _advance(
+        problem, state, _Point(y, residual, merit), problem.accuracy.at(y), mixing, turn
+    )
 
 
 def _advance(
-    problem: Problem, state: _State, trial: _Point, scale: Scale, mixing: Scalar, turn: Turn
+    problem: Problem,
+    state: _State,
+    trial: _Point,
+    scale: Scale,
+    mixing: Scalar,
+    turn: Turn,
 ) -> tuple[_State, Request]:
     last, start, attempt = state.point, turn.start, turn.attempt
-    accept = start | ((trial.merit < jnp.inf) & (state.plain | (trial.merit <= _MAX_RISE * last.merit)))
+    accept = start | (
+        (trial.merit < jnp.inf) & (state.plain | (trial.merit <= _MAX_RISE * last.merit))
+    )
     point, moved = select(accept, trial, last), trial.y - last.y
-    change, exhausted = trial.residual - last.residual, state.rejections >= _MAX_REJECTIONS
-    history = state.history.with_pair(change, moved - mixing * change, ~start & ~exhausted)
+    change, exhausted = (
+        trial.residual - last.residual,
+        state.rejections >= _MAX_REJECTIONS,
+    )
+    history = state.history.with_pair(
+        change, moved - mixing * change, ~start & ~exhausted
+    )
     rejections = jnp.where(accept | exhausted, 0, state.rejections + 1)
 
     plain = -mixing * point.residual
@@ -205,11 +230,16 @@ def _advance(
     allowed = jnp.where(attempt == _Attempt.guarded, along, attempt == _Attempt.free)
     allowed &= history.used.any() & (rejections < _MAX_REJECTIONS)
     step = jnp.where(allowed, accelerated, plain)
-    stride, noise, size, tried = maxima(step / scale.stop_tol, step / scale.noise_tol, step, moved)
+    stride, noise, size, tried = maxima(
+        step / scale.stop_tol, step / scale.noise_tol, step, moved
+    )
     step *= jnp.where(accept, 1, jnp.fmin(tried / (2 * size), 1))
 
     improved, near = start | (point.merit < state.lowest), noise <= 1
-    idle, first = jnp.where(improved, 0, state.idle + 1), jnp.where(start, point.merit, state.first)
+    idle, first = (
+        jnp.where(improved, 0, state.idle + 1),
+        jnp.where(start, point.merit, state.first),
+    )
     claim = accept & (_CAUTION * stride <= 1)
     claim |= near & (idle >= _PATIENCE_IN_NOISE) & (attempt != _Attempt.plain)
     lost = ~(point.merit <= _BLOW_UP * first) | (point.merit == jnp.inf)
@@ -219,7 +249,9 @@ def _advance(
     y = jnp.where(lost, point.y, problem.clip(point.y + step))
     lowest = jnp.where(improved, point.merit, state.lowest)
     state = _State(point, history, mixing, ~allowed, rejections, first, lowest, idle)
-    return state, Request.at(y, claim=claim, code=first_failure((lost & ~claim, Code.diverged)))
+    return state, Request.at(
+        y, claim=claim, code=first_failure((lost & ~claim, Code.diverged))
+    )
 
 
 def _dots(rows: Array, x: Vector) -> Array:

@@ -99,7 +99,9 @@ class Method(AbstractNonlinearSolver):
         """Whether its first point needs a Jacobian."""
         return False
 
-    def _origin(self, problem: Problem, y0: Vector, reached: Vector, attempt: Array) -> Vector:
+    def _origin(
+        self, problem: Problem, y0: Vector, reached: Vector, attempt: Array
+    ) -> Vector:
         """Where a later attempt starts."""
         return y0
 

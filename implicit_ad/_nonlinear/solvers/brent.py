@@ -63,13 +63,21 @@ class Brent(Driven):
         sample = Sample(y[0], y[0])
         return _State(sample, sample, sample, y[0], y[0], jnp.int32(0))
 
-    def _receive(self, problem: Problem, state: _State, at: Evaluation, turn: Turn) -> Move:
+    def _receive(
+        self, problem: Problem, state: _State, at: Evaluation, turn: Turn
+    ) -> Move:
         assert problem.box is not None
         new, last, count = Sample(at.y[0], at.residual[0]), state.best, state.count
         crossed = (jnp.sign(new.f) != jnp.sign(last.f)) | (count == 2)
         steps = select(crossed, (new.x - last.x,) * 2, (state.step, state.older_step))
         best, far = _ordered(new, select(crossed, last, state.far))
-        moved = _State(select(count < 2, new, best), far, select(best.x == new.x, last, new), *steps, count)
+        moved = _State(
+            select(count < 2, new, best),
+            far,
+            select(best.x == new.x, last, new),
+            *steps,
+            count,
+        )
         hole = jnp.isnan(new.f) & (count > 2)
         state = select(hole, state, moved)
 
@@ -80,9 +88,12 @@ class Brent(Driven):
         elsewhere = ((5**0.5 - 1) / 2 * count.astype(width.dtype)) % 1 * width
         done = (count >= 2) & ((state.best.f == 0) | (jnp.abs(width) <= 2 * resolution))
         y = (state.best.x + jnp.where(done, 0, jnp.where(hole, elsewhere, step)))[None]
-        y = jnp.where(count == 0, problem.box.lower, jnp.where(count == 1, problem.box.upper, y))
+        y = jnp.where(
+            count == 0, problem.box.lower, jnp.where(count == 1, problem.box.upper, y)
+        )
         code = first_failure(
-            ((count == 2) & ~brackets(last, new), Code.no_sign_change), (done, Code.stalled)
+            ((count == 2) & ~brackets(last, new), Code.no_sign_change),
+            (done, Code.stalled),
         )
         count += turn.active.astype(jnp.int32)
         state = dataclasses.replace(state, step=step, older_step=older_step, count=count)

@@ -78,21 +78,37 @@ class Broyden(Driven):
         updates = _Updates(rows, rows, jnp.int32(0))
         return _State(search, updates, search.merit, jnp.array(False))
 
-    def _receive(self, problem: Problem, state: _State, at: Evaluation, turn: Turn) -> Move:
-        search, updates, slope, direct = state.search, state.updates, state.slope, problem.backend.direct
-        at_start, guess = at.fresh if direct else turn.start | state.returning, at.correction
+    def _receive(
+        self, problem: Problem, state: _State, at: Evaluation, turn: Turn
+    ) -> Move:
+        search, updates, slope, direct = (
+            state.search,
+            state.updates,
+            state.slope,
+            problem.backend.direct,
+        )
+        at_start, guess = (
+            at.fresh if direct else turn.start | state.returning,
+            at.correction,
+        )
         if not direct:
             slope = when(at_start, lambda: inverse_slope(at.jacobian, at.residual), slope)
             guess = -slope * at.residual
         stepped = ~at_start & (at.merit <= search.target)
         extend = lambda: updates.extended(at.y - search.y, search.direction, guess)
         updates, direction = when(stepped, extend, (updates, guess))
-        updates = eqx.tree_at(lambda u: u.count, updates, jnp.where(at_start, 0, updates.count))
+        updates = eqx.tree_at(
+            lambda u: u.count, updates, jnp.where(at_start, 0, updates.count)
+        )
         tolerances, sizes, relative = maxima(
-            direction / at.scale.stop_tol, direction / at.scale.size, search.direction / at.scale.own_size
+            direction / at.scale.stop_tol,
+            direction / at.scale.size,
+            search.direction / at.scale.own_size,
         )
         moved = stepped | at_start
-        search = select(moved, Backtracking.along(at, direction, tolerances, sizes), search.halved())
+        search = select(
+            moved, Backtracking.along(at, direction, tolerances, sizes), search.halved()
+        )
         # Where only noise can be left, the true correction tells more than the merit.
         claim = jnp.where(moved, tolerances <= 1, relative < problem.accuracy.noise_level)
         renewed = updates.count == 0
@@ -103,4 +119,8 @@ class Broyden(Driven):
         below = jnp.where(returning & direct, jnp.inf, -jnp.inf)
         code = first_failure((stuck, Code.stalled))
         request = Request.at(y, below, correct=direct, claim=claim, code=code)
-        return Move(request, _State(search, updates, slope, returning), stepped | (at.fresh & state.returning) | (at.fresh & ~turn.start))
+        return Move(
+            request,
+            _State(search, updates, slope, returning),
+            stepped | (at.fresh & state.returning) | (at.fresh & ~turn.start),
+        )

@@ -14,10 +14,10 @@ from jaxtyping import Array, Int, PyTree
 
 from ..._compile.callback import pure_callback
 from ..._compile.context import portable, quiet
-from ..._core.layout import Layout, as_arrays
-from ..._core.results import MESSAGES, Code, first_failure
 from ..._compile.tracing import trace
 from ..._compile.trees import is_key, is_tracer, stop_gradient
+from ..._core.layout import Layout, as_arrays
+from ..._core.results import MESSAGES, Code, first_failure
 from ..._core.vectors import Flag, Vector, all_finite
 from ..problem import Problem
 from .base import AbstractNonlinearSolver

@@ -67,25 +67,42 @@ class _LineSearch(Driven):
         size = jnp.zeros_like(problem.accuracy.at(y).size)
         return _State(Backtracking.empty(y), size, zero, no, no, no, zero, jnp.int32(0))
 
-    def _receive(self, problem: Problem, state: _State, at: Evaluation, turn: Turn) -> Move:
-        search, direct, descent = state.search, problem.backend.direct, self._descent(turn.attempt)
+    def _receive(
+        self, problem: Problem, state: _State, at: Evaluation, turn: Turn
+    ) -> Move:
+        search, direct, descent = (
+            state.search,
+            problem.backend.direct,
+            self._descent(turn.attempt),
+        )
         reuses = direct and at.y.size > _SMALL and not problem.unrolled
-        turned, undamped = descent == int(_Descent.steihaug), descent == int(_Descent.undamped)
+        turned, undamped = (
+            descent == int(_Descent.steihaug),
+            descent == int(_Descent.undamped),
+        )
         direction = at.correction
         if self._attempts > 1:
             detour = lambda: _gauss_newton(problem, at, search.y, turn.start)
             direction = when(turned & at.fresh & turn.active, detour, direction)
         tolerances, sizes, own, contracted = maxima(
-            *(direction / x for x in (at.scale.stop_tol, at.scale.size, at.scale.own_size)),
-            jnp.where(jnp.abs(at.correction) <= at.scale.stop_tol, 0, at.correction) / state.size,
+            *(
+                direction / x
+                for x in (at.scale.stop_tol, at.scale.size, at.scale.own_size)
+            ),
+            jnp.where(jnp.abs(at.correction) <= at.scale.stop_tol, 0, at.correction)
+            / state.size,
         )
 
         at_start = turn.start | state.returning
         natural = at.solved & ~at.fresh & (at.merit < jnp.inf) & ~(turned | at_start)
-        accepted = at.fresh | (at.merit <= search.target) | (undamped & (at.merit < jnp.inf))
+        accepted = (
+            at.fresh | (at.merit <= search.target) | (undamped & (at.merit < jnp.inf))
+        )
         accepted |= natural & (contracted <= (1 - search.fraction / 2) * state.length)
         fast = (search.fraction == 1) & (contracted <= _REUSE_RATE * state.length)
-        chord = reuses & natural & fast & (not isinstance(undamped, jax.Array) or ~undamped)
+        chord = (
+            reuses & natural & fast & (not isinstance(undamped, jax.Array) or ~undamped)
+        )
         moved = Backtracking.along(at, direction, tolerances, sizes)
         new = select(accepted | at_start, moved, search.halved())
         renewed = at.fresh | chord
@@ -93,13 +110,22 @@ class _LineSearch(Driven):
 
         stepped = at.fresh & ~turn.start
         halved = turn.start | (at.fresh & (at.merit <= state.mark / 2))
-        idle = jnp.where(halved | (at.error.noise <= 1), 0, state.idle + stepped.astype(jnp.int32))
+        idle = jnp.where(
+            halved | (at.error.noise <= 1), 0, state.idle + stepped.astype(jnp.int32)
+        )
         impatient = (idle >= _PATIENCE) & (turn.attempt + 1 < self._attempts)
-        unsolved = jnp.where(at.fresh, ~at.solved & (descent != int(_Descent.steihaug)), state.unsolved)
-        slow = stepped & state.unsolved & (at.merit > _MIN_RATE_IF_UNSOLVED * search.merit)
+        unsolved = jnp.where(
+            at.fresh, ~at.solved & (descent != int(_Descent.steihaug)), state.unsolved
+        )
+        slow = (
+            stepped & state.unsolved & (at.merit > _MIN_RATE_IF_UNSOLVED * search.merit)
+        )
         stuck = (new.exhausted & ~returning) | (at_start & (at.merit == jnp.inf))
         code = first_failure(
-            ((slow | (stuck & unsolved)) & (not problem.backend.dense), Code.linear_solve_failed),
+            (
+                (slow | (stuck & unsolved)) & (not problem.backend.dense),
+                Code.linear_solve_failed,
+            ),
             (stuck | impatient, Code.stalled),
         )
         # Noise in some equations may hide what a very short step gains in others.
@@ -117,7 +143,9 @@ class _LineSearch(Driven):
             jnp.where(halved, at.merit, state.mark),
             idle,
         )
-        return Move(Request.at(y, target, correct=direct, code=code), state, stepped, chord)
+        return Move(
+            Request.at(y, target, correct=direct, code=code), state, stepped, chord
+        )
 
 
 class Newton(_LineSearch):
@@ -187,7 +215,9 @@ class Robust(_LineSearch):
     def _descent(self, attempt: Array) -> Array:
         return jax.lax.select_n(attempt, *_DESCENTS.astype(np.int32))
 
-    def _origin(self, problem: Problem, y0: Vector, reached: Vector, attempt: Array) -> Vector:
+    def _origin(
+        self, problem: Problem, y0: Vector, reached: Vector, attempt: Array
+    ) -> Vector:
         multiple = jax.lax.select_n(attempt, *_MULTIPLES.astype(y0.dtype))
         size = jnp.where(y0 == 0, nonzero_or_one(problem.accuracy.largest_guess), y0)
         return jnp.where(multiple == 1, y0, multiple * size * irregular(y0))

@@ -117,7 +117,9 @@ class Optimistix(AbstractNonlinearSolver):
         if isinstance(innermost(self.solver), optx.Bisection):
             assert problem.box is not None
             ends = jnp.stack([problem.box.lower, problem.box.upper])
-            lower, upper = map(Sample, ends[:, 0], jax.lax.map(problem.residual, ends)[:, 0])
+            lower, upper = map(
+                Sample, ends[:, 0], jax.lax.map(problem.residual, ends)[:, 0]
+            )
             code = first_failure((~brackets(lower, upper), Code.no_sign_change))
             sign = jnp.where(lower.f > upper.f, -sign, sign)
         if self._is_scalar:

@@ -40,7 +40,9 @@ class Stepper(Method):
     def init(self, problem: Problem, y: Vector) -> PyTree:
         return self.solver.init(problem, y)
 
-    def step(self, problem: Problem, y: Vector, state: PyTree) -> tuple[Vector, PyTree, Flag]:
+    def step(
+        self, problem: Problem, y: Vector, state: PyTree
+    ) -> tuple[Vector, PyTree, Flag]:
         out = self.solver.step(problem, y, state)
         triple = isinstance(out, tuple) and len(out) == 3
         if not (triple and jnp.shape(out[0]) == y.shape and jnp.ndim(out[2]) == 0):
@@ -53,7 +55,9 @@ class Stepper(Method):
     def _start(self, problem: Problem, y: Vector) -> _Stepping:
         return _Stepping(self.init(problem, y), jnp.int32(0), jnp.int32(0))
 
-    def _receive(self, problem: Problem, state: _Stepping, at: Evaluation, turn: Turn) -> Move:
+    def _receive(
+        self, problem: Problem, state: _Stepping, at: Evaluation, turn: Turn
+    ) -> Move:
         def advance() -> tuple[Request, _Stepping]:
             y, inner, done = self.step(problem, at.y, state.inner)
             # With no estimate of its error, it would claim again at once.
@@ -62,7 +66,9 @@ class Stepper(Method):
             earliest = jnp.where(claim, steps + 1 + steps // 2, state.earliest)
             failure = self.solver._failure(inner)
             code = first_failure((failure != 0, failure), (~all_finite(y), Code.diverged))
-            return Request.at(y, claim=claim, code=code), _Stepping(inner, steps, earliest)
+            return Request.at(y, claim=claim, code=code), _Stepping(
+                inner, steps, earliest
+            )
 
         failure = self.solver._failure(state.inner)
         idle = Request.at(at.y, code=failure), state
@@ -78,12 +84,16 @@ class Driven(Method):
     def init(self, problem: Problem, y: Vector) -> LoopState:
         return self._driver(problem, y).start(record=True)
 
-    def step(self, problem: Problem, y: Vector, state: LoopState) -> tuple[Vector, LoopState, Flag]:
+    def step(
+        self, problem: Problem, y: Vector, state: LoopState
+    ) -> tuple[Vector, LoopState, Flag]:
         assert state.record is not None
         frozen, state = stop_gradient((y, state))
         moved = ~everywhere(frozen == state.record.y)
         state = select(moved, self.init(problem, frozen), state)
-        going = lambda new: (new.phase != Phase.done) & (new.stats["steps"] == state.stats["steps"])
+        going = lambda new: (
+            (new.phase != Phase.done) & (new.stats["steps"] == state.stats["steps"])
+        )
         end = jax.lax.while_loop(going, self._driver(problem, state.best.y).trip, state)
         done = end.phase == Phase.done
         y_next = jnp.where(done, end.request.y, end.record.y)
@@ -98,11 +108,15 @@ class Driven(Method):
 def _newton_step(problem: Problem, y: Vector, y_next: Vector) -> Vector:
     residual, jacobian = Operator.jacobian(lambda y: _fixed_at_bounds(problem, y), y)
     backend, frozen = stop_gradient((problem.backend, (problem, y)))
-    factors = backend.factorise(Operator.jacobian(lambda y: _fixed_at_bounds(frozen[0], y), frozen[1])[1])
+    factors = backend.factorise(
+        Operator.jacobian(lambda y: _fixed_at_bounds(frozen[0], y), frozen[1])[1]
+    )
     newton = linear_solve(backend, factors, jacobian.matvec, -residual)
     taken, whole = stop_gradient((length(y_next - y), length(newton)))
     # At an exact root the step is zero, but its derivative still corrects the iterate's.
-    fraction = jnp.where(whole <= length(problem.tolerance(y)), 1, jnp.fmin(taken / whole, 1))
+    fraction = jnp.where(
+        whole <= length(problem.tolerance(y)), 1, jnp.fmin(taken / whole, 1)
+    )
     return problem.clip(y + jnp.where(factors.singular, 0, fraction * newton))
 
 

@@ -13,8 +13,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from ..._core.layout import Layout
 from ..._compile.trees import floats, replace, with_floats
+from ..._core.layout import Layout
 from ..._core.vectors import Flag, Scalar, Vector
 from ..._linear.backend import Backend, Factors, Matvec, Operator
 from ..equation import Equation, transposed

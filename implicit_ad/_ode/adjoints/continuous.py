@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from ..._compile.trees import floats, stop_gradient, with_floats
 from ..._core.derivatives import Derivatives, Slot, attach
 from ..._core.layout import Layout
 from ..._core.results import Code, first_failure
 from ..._core.solution import Solution
 from ..._core.tolerance import Tolerance
-from ..._compile.trees import floats, stop_gradient, with_floats
 from ..._core.vectors import Flag, Scalar, Vector, max_norm, nonzero_or_one, rms
 from ..controller import Controller
 from ..equation import Equation

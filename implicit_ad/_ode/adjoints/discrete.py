@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from ..._compile.calls import one_kernel
 from ..._compile.custom_jvp import fixed_custom_jvp
+from ..._compile.trees import floats, is_inexact, partial_jvp, with_floats, without_zeros
 from ..._core.derivatives import Derivatives, Slot, attach
 from ..._core.results import Code
-from ..._compile.trees import floats, is_inexact, partial_jvp, with_floats, without_zeros
-from ..._compile.calls import one_kernel
 from ..loop import History, Recording, Tally, Trajectory, integrate
 from ..problem import Problem
 from .base import AbstractODEAdjoint

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from ..._core.derivatives import Slot
 from ..._compile.trees import floats, put, replace, rows_like, select, take, with_floats
 from ..._compile.unstable import unvmap_any, unvmap_max
+from ..._core.derivatives import Slot
 from ..._core.vectors import Flag, Vector
 from ..loop import History
 from ..problem import Node, Problem
