@@ -161,10 +161,10 @@ def _root_jvp(rule: Rule, primals: tuple, tangents: tuple) -> tuple[Vector, Vect
         correction = correction_at(backend, *frozen) if known is None else known
         return AtRoot.of(backend, *frozen, correction, rule.linearise)
 
-    at_root = one_kernel(prepare, tiny=True) if backend.tiny else prepare()
+    at_root = one_kernel(prepare, tiny=backend.tiny)
 
     def solve(matvec: Matvec, b: Vector, transpose: bool) -> Vector:
-        x, code = at_root.solve(backend, matvec, b, transpose)
+        x, code = one_kernel(lambda: at_root.solve(backend, matvec, b, transpose))
         if rule.on_failure is OnFailure.RAISE:
             return raise_on(code, x)
         # A cotangent of zero, from a member that is masked, must stay zero.

@@ -16,16 +16,19 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import numpy as np
 from jaxtyping import Array, PyTree
 
 from .context import spanned
-from .kernel import as_kernel, fits_one_kernel, has_kernels, without_small_products
+from .kernel import as_kernel, fits_one_kernel, has_kernels, in_kernels, without_small_products
 from .tracing import Traced, is_staging, trace
 from .trees import is_inexact, partial_jvp, replace
-from .unstable import Primitive, ad, batching, eval_jaxpr, lowering_target, mlir
+from .unstable import Primitive, ad, batching, eval_jaxpr, lowering_target, mlir, pruned
 
 # A shorter batch gains too little from a kernel.
 _MIN_KERNEL_BATCH = 64
+# A group of this many members fills the vector registers, and stays in the first cache.
+_GROUP = 32
 
 
 class Schedule(enum.Enum):
@@ -36,6 +39,10 @@ class Schedule(enum.Enum):
     IN_TURN_ON_ONE_CPU = enum.auto()
     KERNEL_IF_ALONE = enum.auto()
     KERNEL = enum.auto()
+    IN_GROUPS = enum.auto()
+
+
+_FOR_SPEED = Schedule.KERNEL_IF_ALONE, Schedule.KERNEL, Schedule.IN_GROUPS
 
 
 def sealed(fn: Callable[[], PyTree]) -> PyTree:
@@ -58,12 +65,37 @@ def in_turn(
 
 
 def one_kernel(fn: Callable[[], PyTree], *, tiny: bool = False) -> PyTree:
-    """`fn()`, as one kernel where that is safe. If it is `tiny`, so is a large batch."""
+    """`fn()`, in as few kernels as is safe. If it is `tiny`, a large batch is one too."""
     if not has_kernels():
         return fn()
     tiny = tiny and spanned.value is None
     schedule = Schedule.KERNEL if tiny else Schedule.KERNEL_IF_ALONE
     return _call(trace(lambda _: fn(), None), (), schedule)
+
+
+def in_groups(fn: Callable[[], PyTree]) -> PyTree:
+    """`fn()`, a loop over tiny arrays. On one CPU a batch runs it a few members at a time."""
+    return _call(trace(lambda _: fn(), None), (), Schedule.IN_GROUPS)
+
+
+def unless_many(fn: Callable, for_many: Callable, *args: PyTree) -> PyTree:
+    """`fn(*args)` or, for each member of a large batch, `for_many(*args)`.
+
+    Neither may close over a traced array, or be differentiated.
+    """
+    arrays, static = eqx.partition(args, eqx.is_array)
+    on_arrays = lambda f: lambda *arrays: f(*eqx.combine(arrays, static))
+    call = jax.custom_batching.custom_vmap(on_arrays(fn))
+
+    @call.def_vmap
+    def batched(size: Any, flags: list, *arrays: PyTree) -> tuple:
+        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(flags))
+        few, many = (jax.vmap(on_arrays(f), axes) for f in (fn, for_many))
+        large = isinstance(size, int) and size >= _MIN_KERNEL_BATCH
+        out = many(*arrays) if large else unless_many(few, many, *arrays)
+        return out, jax.tree.map(lambda _: True, out)
+
+    return call(*arrays)
 
 
 def _call(traced: Traced, others: tuple, schedule: Schedule) -> PyTree:
@@ -97,6 +129,25 @@ def _looped(fn: Callable, levels: tuple, own: int) -> Callable:
     )
 
 
+def _grouped(fn: Callable, levels: tuple) -> Callable:
+    """The same, with a loop over groups for each long axis."""
+    if not levels:
+        return fn
+    inner = _mapped(_grouped(fn, levels[1:]), levels[:1])
+    batched = [i for i, flag in enumerate(levels[0]) if flag]
+
+    def run(xs: list) -> list:
+        size = len(xs[batched[0]])
+        if size < _MIN_KERNEL_BATCH:
+            return inner(xs)
+        members = np.resize(np.arange(size), (-(-size // _GROUP), _GROUP))
+        group = lambda parts: inner(replace(xs, batched, parts))
+        outputs = jax.lax.map(group, [xs[i][members] for i in batched])
+        return [x.reshape(members.size, *x.shape[2:])[:size] for x in outputs]
+
+    return run
+
+
 def _body(jaxpr: Any) -> Callable[[list], list]:
     return lambda inputs: eval_jaxpr(jaxpr, (), *inputs)
 
@@ -107,25 +158,32 @@ def _run(*inputs: Any, jaxpr: Any, own: int, levels: tuple, schedule: Schedule) 
     return _mapped(_body(jaxpr), levels)(list(inputs))
 
 
-def _lower(ctx: Any, *inputs: Any, jaxpr: Any, schedule: Schedule, **params: Any) -> Any:
+def _lower(ctx: Any, *inputs: Any, schedule: Schedule, **params: Any) -> Any:
     platforms, alone, exported = lowering_target(ctx)
-    one_cpu, levels = platforms == ("cpu",) and alone, params["levels"]
-    kernel = False
+    one_cpu = platforms == ("cpu",) and alone
     if schedule is Schedule.IN_TURN_ON_ONE_CPU and one_cpu:
         schedule = Schedule.IN_TURN
+    run: Callable = functools.partial(_run, schedule=schedule, **params)
     # An exported batch may have a symbolic size, which cannot be compared.
-    elif schedule is Schedule.KERNEL and one_cpu and not exported:
-        members = math.prod(ctx.avals_out[0].shape[: len(levels)])
-        if not levels or members >= _MIN_KERNEL_BATCH:
-            written_out = without_small_products(jaxpr)
-            if kernel := fits_one_kernel(written_out):
-                jaxpr, schedule = written_out, Schedule.IN_TURN
-    elif schedule is Schedule.KERNEL_IF_ALONE and one_cpu and not exported:
-        kernel = not levels and fits_one_kernel(jaxpr)
-    run = functools.partial(_run, jaxpr=jaxpr, schedule=schedule, **params)
-    if kernel and any(aval.size for aval in ctx.avals_in):
-        run = as_kernel(run, ctx.avals_out)  # type: ignore[assignment]
+    if schedule in _FOR_SPEED and one_cpu and not exported:
+        run = _for_one_cpu(ctx, schedule, **params)
     return mlir.lower_fun(run, multiple_results=True)(ctx, *inputs)
+
+
+def _for_one_cpu(ctx: Any, schedule: Schedule, jaxpr: Any, own: int, levels: tuple) -> Callable:
+    tiny, grouped = schedule is not Schedule.KERNEL_IF_ALONE, schedule is Schedule.IN_GROUPS
+    jaxpr = without_small_products(pruned(jaxpr)) if tiny else pruned(jaxpr)
+    many = math.prod(ctx.avals_out[0].shape[: len(levels)]) >= _MIN_KERNEL_BATCH
+    whole = has_kernels() and any(x.size for x in ctx.avals_in) and fits_one_kernel(jaxpr)
+    if whole and (not levels or (tiny and many)):
+        loop = _grouped(_body(jaxpr), levels) if grouped else _looped(_body(jaxpr), levels, own)
+        return as_kernel(lambda *inputs: loop(list(inputs)), ctx.avals_out)
+    if grouped:
+        return lambda *inputs: _grouped(_body(jaxpr), levels)(list(inputs))
+    if not levels:
+        return functools.partial(eval_jaxpr, in_kernels(jaxpr), ())
+    batch = jax.make_jaxpr(_mapped(_body(jaxpr), levels))(list(ctx.avals_in))
+    return functools.partial(eval_jaxpr, in_kernels(batch.jaxpr), batch.consts)
 
 
 def _abstract(*inputs: Any, jaxpr: Any, levels: tuple, **_: Any) -> tuple[list, Any]:

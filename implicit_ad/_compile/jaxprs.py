@@ -31,21 +31,27 @@ def has_code(x: Any) -> bool:
     return any(True for _ in equations(x))
 
 
-def rewrite(x: Any, rule: Callable[[Any], Any]) -> Any:
-    """A jaxpr with `rule(eqn)`, of the same types, for each equation at any depth."""
-    if isinstance(x, tuple):
-        items = [rewrite(item, rule) for item in x]
-        return type(x)(*items) if hasattr(x, "_fields") else tuple(items)
-    if not isinstance(x, Jaxpr | ClosedJaxpr):
-        return x
-    if getattr(x, "jaxpr", x) is not x:
-        return x.replace(jaxpr=rewrite(x.jaxpr, rule))  # type: ignore[union-attr]
+def rewrite(jaxpr: Jaxpr, rule: Callable[[Any], Any]) -> Jaxpr:
+    """`jaxpr` with `rule(eqn)`, of the same types, for each equation at any depth."""
+    inside = lambda eqn: with_code(eqn, lambda inner: rewrite(inner, rule))
+    return jaxpr.replace(eqns=[rule(inside(eqn)) for eqn in jaxpr.eqns])
 
-    def inside(eqn: Any) -> Any:
-        code = {k: rewrite(v, rule) for k, v in eqn.params.items() if has_code(v)}
-        return eqn.replace(params=eqn.params | code) if code else eqn
 
-    return x.replace(eqns=[rule(inside(eqn)) for eqn in x.eqns])  # type: ignore[call-arg]
+def with_code(eqn: Any, change: Callable[[Jaxpr], Jaxpr]) -> Any:
+    """`eqn`, with `change(jaxpr)` for each of its own jaxprs."""
+
+    def changed(x: Any) -> Any:
+        if isinstance(x, tuple):
+            items = [changed(item) for item in x]
+            return type(x)(*items) if hasattr(x, "_fields") else tuple(items)
+        if not isinstance(x, Jaxpr | ClosedJaxpr):
+            return x
+        if getattr(x, "jaxpr", x) is not x:
+            return x.replace(jaxpr=change(x.jaxpr))  # type: ignore[union-attr]
+        return change(x)  # type: ignore[arg-type]
+
+    code = {k: changed(v) for k, v in eqn.params.items() if has_code(v)}
+    return eqn.replace(params=eqn.params | code) if code else eqn
 
 
 def as_function(eqn: Any) -> Callable[[list], list]:

@@ -4,7 +4,8 @@ XLA's CPU backend compiles each fusion separately and dispatches it at run time,
 for a few unknowns costs several times the arithmetic. jaxlib 0.10.2 can compile a whole
 call as one function, but does so only for the tiniest loops, and fails if asked to for an
 operation that needs its runtime. So we ask just for programs made of operations known to
-work. Later releases do this unasked.
+work. In any other program each stretch of such operations on small arrays is a kernel,
+which compiles in half the time. Later releases make their kernels unasked.
 """
 
 import math
@@ -17,9 +18,9 @@ import jaxlib.version
 import numpy as np
 from jaxtyping import Array
 
-from .jaxprs import calling, rewrite
+from .jaxprs import calling, equations, rewrite, with_code
 from .trees import replace
-from .unstable import Jaxpr, jaxprs_in_params, set_xla_metadata
+from .unstable import Jaxpr, Literal, eval_jaxpr, new_jaxpr, jaxprs_in_params, set_xla_metadata
 
 _ELEMENTWISE = """
     abs add add_any and atan2 clamp clz complex conj convert_element_type cos div eq exp
@@ -32,13 +33,16 @@ _MOVES = """
     reshape rev slice split squeeze stack stop_gradient transpose unstack
 """
 _CALLS = """
-    closed_call cond custom_jvp_call custom_linear_solve implicit_ad_call jit scan
+    closed_call cond custom_jvp_call custom_vmap_call custom_linear_solve implicit_ad_call jit scan
     unvmap_any unvmap_max while
 """
 _REDUCTIONS = """
     argmax cumprod reduce reduce_and reduce_max reduce_min reduce_or reduce_sum
 """
 KNOWN = frozenset((_ELEMENTWISE + _MOVES + _CALLS + _REDUCTIONS).split())
+_ENTERED = "closed_call", "cond", "jit", "scan", "while"
+# A shorter stretch compiles faster than the guard around a kernel.
+_MIN_OPERATIONS = 100
 # From 4,096 entries, a reduction is handed to a library.
 _MAX_REDUCTION = 4095
 # A matrix product with more terms is better left to the library.
@@ -50,19 +54,68 @@ def has_kernels() -> bool:
 
 
 def fits_one_kernel(jaxpr: Jaxpr) -> bool:
+    return all(_fits(eqn, math.inf) for eqn in jaxpr.eqns)
+
+
+def _fits(eqn: Any, max_size: float) -> bool:
+    name, schedule = eqn.primitive.name, eqn.params.get("schedule")
+    if name not in KNOWN or eqn.effects or eqn.params.get("levels"):
+        return False
+    if schedule is not None and schedule.name != "INLINE":
+        return False
+    limit = _MAX_REDUCTION if name in _REDUCTIONS.split() else max_size
+    for aval in (v.aval for v in (*eqn.invars, *eqn.outvars)):
+        if aval.size > limit or jnp.issubdtype(aval.dtype, jax.dtypes.extended):
+            return False
+    inner = (e for jaxpr in jaxprs_in_params(eqn.params) for e in jaxpr.eqns)
+    return all(_fits(e, max_size) for e in inner)
+
+
+def in_kernels(jaxpr: Jaxpr) -> Jaxpr:
+    """`jaxpr`, where each long stretch that fits one kernel is one."""
+    stages, eqns = _stages(jaxpr), []
+    for i, stage in enumerate(stages):
+        if i % 2:
+            enter = lambda e: with_code(e, in_kernels) if e.primitive.name in _ENTERED else e
+            eqns += map(enter, stage)
+            continue
+        later = [v for stage in stages[i + 1 :] for eqn in stage for v in eqn.invars]
+        eqns += _as_one_equation(stage, {id(v) for v in (*later, *jaxpr.outvars)})
+    return jaxpr.replace(eqns=eqns)
+
+
+def _stages(jaxpr: Jaxpr) -> list[list]:
+    """The equations that fit a kernel and the others by turns, each as early as it can be."""
+    stages: list[list] = []
+    made, flags, last_effect = {}, set(), 0
     for eqn in jaxpr.eqns:
-        name = eqn.primitive.name
-        own_schedule = (
-            "schedule" in eqn.params and eqn.params["schedule"].name != "INLINE"
-        )
-        if name not in KNOWN or own_schedule or eqn.params.get("levels"):
-            return False
-        if name in _REDUCTIONS.split() and eqn.invars[0].aval.size > _MAX_REDUCTION:  # type: ignore[attr-defined]
-            return False
-        if not all(map(fits_one_kernel, jaxprs_in_params(eqn.params))):
-            return False
-    keys = any(jnp.issubdtype(v.aval.dtype, jax.dtypes.extended) for v in jaxpr.invars)  # type: ignore[attr-defined]
-    return not (keys or jaxpr.effects)
+        # XLA drops the selection of `when` only if it sees both of its flags.
+        name, seen = eqn.primitive.name, any(id(v) in flags for v in eqn.invars)
+        if name == "unvmap_any" or (seen and name == "eq"):
+            flags.add(id(eqn.outvars[0]))
+        outside = seen or name == "unvmap_any" or not _fits(eqn, _MAX_REDUCTION)
+        stage = max((made.get(id(v), 0) for v in eqn.invars), default=0)
+        stage = max(stage, last_effect) if eqn.effects else stage
+        stage += stage % 2 != outside
+        last_effect = stage if eqn.effects else last_effect
+        made.update({id(v): stage for v in eqn.outvars})
+        stages += [[] for _ in range(stage + 1 - len(stages))]
+        stages[stage].append(eqn)
+    return stages
+
+
+def _as_one_equation(eqns: list, wanted: set[int]) -> list:
+    if sum(1 + sum(1 for _ in equations(list(e.params.values()))) for e in eqns) < _MIN_OPERATIONS:
+        return eqns
+    made = {id(v): v for eqn in eqns for v in eqn.outvars}
+    read = {id(v): v for eqn in eqns for v in eqn.invars if not isinstance(v, Literal)}
+    inputs = [v for key, v in read.items() if key not in made]
+    outputs = [v for key, v in made.items() if key in wanted]
+    if not (outputs and any(v.aval.size for v in inputs)):
+        return eqns
+    body = new_jaxpr(inputs, outputs, eqns)
+    run = as_kernel(lambda *xs: eval_jaxpr(body, (), *xs), [v.aval for v in outputs])
+    return [calling(eqns[0].replace(invars=inputs, outvars=outputs), lambda xs: run(*xs))]
 
 
 def as_kernel(fn: Callable[..., list], results: Sequence) -> Callable[..., list]:

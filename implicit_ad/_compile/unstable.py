@@ -20,7 +20,7 @@ from jax.extend.core import (
     take_current_trace,
 )
 from jax.extend.core.primitives import convert_element_type_p
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxlib.xla_client import make_cpu_client
 
 __all__ = [
@@ -39,6 +39,8 @@ __all__ = [
     "lowering_target",
     "jaxprs_in_params",
     "mlir",
+    "new_jaxpr",
+    "pruned",
     "old_core_names",
     "set_current_trace",
     "set_xla_metadata",
@@ -70,6 +72,17 @@ def with_inputs(jaxpr: Jaxpr, invars: list, eqns: list | None = None) -> Jaxpr:
     eqns = jaxpr.eqns if eqns is None else eqns
     names = jaxpr.debug_info.with_unknown_names()
     return Jaxpr((), invars, jaxpr.outvars, eqns, jaxpr.effects, names)
+
+
+def new_jaxpr(invars: list, outvars: list, eqns: list) -> Jaxpr:
+    """A jaxpr with no constants and no effects."""
+    names = _core.DebugInfo("kernel", "kernel", None, None)
+    return Jaxpr((), invars, outvars, eqns, debug_info=names)
+
+
+def pruned(jaxpr: Jaxpr) -> Jaxpr:
+    """`jaxpr` without the equations that no output needs."""
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
 def lowering_target(ctx: Any) -> tuple[tuple[str, ...], bool, bool]:

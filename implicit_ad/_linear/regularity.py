@@ -17,7 +17,7 @@ from .._core.results import Code, first_failure
 from .._core.vectors import Flag, Vector, dots, maxima
 from .backend import ROUGH, Backend, Factors, Matvec, Operator
 
-_MAX_DRIFT = 0.25
+MAX_DRIFT = 0.25
 # A function that is zero this many rounding errors from its root has a plateau there.
 PLATEAU_IN_EPS = 1000
 
@@ -69,7 +69,7 @@ class AtRoot(eqx.Module):
         matvec = self.product or matvec
         z, x, ok = backend.solve_at_root(self.factors, matvec, test, b, transpose)
         drift, square = dots((z, other), (self.direction, self.direction))
-        singular = self.factors.singular | (jnp.abs(drift) > _MAX_DRIFT * square)
+        singular = self.factors.singular | (jnp.abs(drift) > MAX_DRIFT * square)
         return x, first_failure(
             (singular, Code.singular_derivative), (~ok, Code.unconverged_derivative)
         )

@@ -136,9 +136,11 @@ class Driver:
     def _evaluator(self) -> Evaluator:
         return Evaluator(self.problem, self.solver._gauss_newton)
 
-    def run(self) -> Outcome:
+    def run(self, skip: Any = False) -> Outcome:
         running = lambda loop: unvmap_any(loop.phase != Phase.done)
-        end = jax.lax.while_loop(running, self.trip, self.start(self.settings.history))
+        start = self.start(self.settings.history)
+        phase = jnp.where(skip, int(Phase.done), start.phase)
+        end = jax.lax.while_loop(running, self.trip, dataclasses.replace(start, phase=phase))
         problem, claim, stats = self.problem, end.check.claim, end.stats
         ok = end.code == Code.success
         code = first_failure(

@@ -46,13 +46,14 @@ class Backtracking(eqx.Module):
         usable = (tolerances > 0) & (sizes < jnp.inf)
         return cls(at.y, at.merit, direction, usable.astype(sizes.dtype), shortest)
 
+    @staticmethod
+    def share(fraction: Scalar) -> Scalar:
+        """How much of the merit a trial at this fraction may leave, by Armijo's rule."""
+        return 1 - jnp.maximum(_SUFFICIENT_DECREASE * fraction, jnp.finfo(fraction.dtype).eps)
+
     @property
     def target(self) -> Scalar:
-        """The merit that the trial must reach, by Armijo's rule."""
-        decrease = jnp.maximum(
-            _SUFFICIENT_DECREASE * self.fraction, jnp.finfo(self.merit.dtype).eps
-        )
-        return (1 - decrease) * self.merit
+        return self.share(self.fraction) * self.merit
 
     @property
     def exhausted(self) -> Flag:

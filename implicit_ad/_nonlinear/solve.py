@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from .._compile.calls import one_kernel
+from .._compile.calls import in_groups, one_kernel, unless_many
 from .._compile.trees import stop_gradient, when
 from .._core.extras import require
 from .._core.failure import OnFailure, differentiate_if
@@ -23,6 +23,7 @@ from .._linear.choice import choose
 from .._linear.refinement import refined
 from .accuracy import Accuracy
 from .adjoints import AbstractNonlinearAdjoint, ImplicitAdjoint, Run
+from .batches import plain_newton
 from .bounds import Box
 from .driver import Driver, Outcome, Settings
 from .flatten import flatten
@@ -30,6 +31,7 @@ from .problem import Problem
 from .solvers.base import AbstractNonlinearSolver, Method
 from .solvers.choice import as_method, choose_solver, require_suitable
 from .solvers.external import Answer, External
+from .solvers.newton import Newton, Robust
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,8 +118,20 @@ def _backends(
 # Compiled apart from the derivative, so that outside jit every mode shares the loop.
 @eqx.filter_jit
 def _iterate(problem: Problem, solver: Method, y0: Vector, settings: Settings) -> Outcome:
-    run = Driver(problem, solver, y0, settings).run
-    return one_kernel(run, tiny=True) if problem.backend.tiny else run()
+    def run(problem: Problem, solver: Method, y0: Vector, skip: Any = False) -> Outcome:
+        driver = Driver(problem, solver, y0, settings)
+        return one_kernel(lambda: driver.run(skip), tiny=problem.backend.tiny)
+
+    def run_many(problem: Problem, solver: Method, y0: Vector) -> Outcome:
+        newton = lambda: plain_newton(problem, y0, settings.max_steps)
+        outcome, settled = in_groups(newton)
+        return when(~settled, lambda: run(problem, solver, y0, settled), outcome)
+
+    watched = settings.history or settings.progress or problem.unrolled
+    plain = type(solver) in (Newton, Robust) and problem.box is None and not watched
+    if plain and problem.backend.tiny:
+        return unless_many(run, run_many, problem, solver, y0)
+    return run(problem, solver, y0)
 
 
 @eqx.filter_jit
