@@ -27,6 +27,7 @@ nav:
   - index.md
   - choosing.md
   - nonlinear.md
+  - fits.md
   - ode.md
   - adjoints.md
   - scale.md

@@ -31,6 +31,8 @@ WORKLOADS = [
     "long_gradient.py",
     "growth.py",
     "thresholds.py",
+    "first_call.py",
+    "multistart.py",
 ]
 
 

@@ -3,6 +3,7 @@
 python benchmarks/equilibrium.py [layer] [memory]
 """
 
+import itertools
 import sys
 
 import jax
@@ -38,23 +39,31 @@ def layer(batch=128, width=256):
         backward = lambda matvec, b: jaxopt.linear_solve.solve_bicgstab(
             matvec, b, tol=backward_tol
         )
+        # Its default ridge makes it several times slower.
         solver = jaxopt.AndersonAcceleration(
-            fn, history, maxiter=500, tol=tol, implicit_diff_solve=backward
+            fn, history, maxiter=500, tol=tol, ridge=1e-9, implicit_diff_solve=backward
         )
         return gradient(lambda w: solver.run(z0, w).params, w)
 
-    settings = [
-        (m, *tols) for m in (3, 5) for tols in [(1e-3, 1e-3), (1e-3, 1e-4), (3e-4, 3e-4)]
-    ]
+    def ours(rtol, backward_rtol):
+        solver = iad.Anderson(rtol, linear_solver=iad.Krylov(backward_rtol))
+        return gradient(lambda w: iad.fixed_point(fn, z0, w, solver=solver).value, w)
+
+    def fastest(name, make, *settings):
+        runs = {s: make(*s) for s in itertools.product(*settings)}
+        timings = race(runs, rounds=5)
+        sound = [s for s in runs if relative_error(timings[s].result, exact) <= 1e-3]
+        best = min(sound, key=lambda s: timings[s].warm)
+        print(f"{name}: the fastest that is accurate to 1e-3 has {best}")
+        return make(*best)
+
     with jax.enable_x64(False):
-        peers = {f"JAXopt Anderson, BiCGStab {s}": peer(*s) for s in settings}
-        timings = race(peers, rounds=5)
-        sound = [k for k in peers if relative_error(timings[k].result, exact) <= 1e-3]
-        best = min(sound, key=lambda name: timings[name].warm)
-        print(f"The fastest that is accurate to 1e-3: {best}")
         runs = {
-            "ours": gradient(lambda w: iad.fixed_point(fn, z0, w).value, w),
-            "JAXopt Anderson, BiCGStab": peer(*settings[list(peers).index(best)]),
+            "ours": fastest("Ours", ours, (0.2, 0.05), (2e-3, 1e-3)),
+            "JAXopt Anderson, BiCGStab": fastest(
+                "JAXopt", peer, (3, 5), (2e-3, 1e-3, 5e-4), (3e-4, 1e-4)
+            ),
+            "ours, with no settings": ours(None, None),
         }
         compare(f"Equilibrium layer, {batch} × {width}", runs, exact)
 

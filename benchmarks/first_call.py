@@ -27,7 +27,9 @@ KINETICS = pathlib.Path(__file__).parent.parent / "docs" / "examples" / "fit_kin
 
 def root(n, peer=False):
     fn, (p,) = cubic_batch(1, n)
-    solve, solver = (optx.root_find, optx.Newton(1e-9, 1e-9)) if peer else (iad.root_find, None)
+    solve, solver = (
+        (optx.root_find, optx.Newton(1e-9, 1e-9)) if peer else (iad.root_find, None)
+    )
     loss = lambda p: jnp.sum(solve(fn, y0=jnp.zeros(n), args=p, solver=solver).value ** 2)
     return jax.value_and_grad(loss), p
 

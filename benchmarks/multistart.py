@@ -3,7 +3,7 @@
     python benchmarks/multistart.py
 
 SciPy's reflective trust region is given our compiled residuals and Jacobian. It runs from
-each start, and then from each of our answers, to see whether it can lower χ² there.
+each start, with as many evaluations as we have steps, and then from each of our answers, to see whether it can lower χ² there.
 """
 
 import boehm
@@ -25,7 +25,7 @@ residuals, jacobian = jax.jit(flat), jax.jit(jax.jacfwd(flat))
 
 def peer(x, **options):
     return scipy.optimize.least_squares(
-        residuals, x, jacobian, boehm.BOUNDS, max_nfev=1000, **options
+        residuals, x, jacobian, boehm.BOUNDS, max_nfev=256, **options
     )
 
 

@@ -3,8 +3,8 @@
     python benchmarks/nist.py FOLDER [--peer]
 
 FOLDER holds their 27 `.dat` files. Each is fitted from both of its starts, and passes
-with four certified digits in every parameter. `--peer` adds Optimistix's
-Levenberg-Marquardt.
+with four certified digits in every parameter. The last column has the certified digits of
+the standard errors there. `--peer` adds Optimistix's Levenberg-Marquardt.
 """
 
 import argparse
@@ -72,25 +72,27 @@ class Dataset:
     name: str
     starts: np.ndarray
     certified: np.ndarray
+    deviations: np.ndarray
     response: np.ndarray
     predictors: np.ndarray
 
     @classmethod
     def read(cls, path):
         text = path.read_text()
-        rows = re.findall(r"(?m)^\s*b\d+\s*=((?:[ \t]+\S+){3})", text)
+        rows = re.findall(r"(?m)^\s*b\d+\s*=((?:[ \t]+\S+){4})", text)
         table = np.array([row.split() for row in rows], float).T
         data = np.loadtxt(text.rsplit("Data:", 1)[1].splitlines()[1:]).T
         response = np.log(data[0]) if path.stem == "Nelson" else data[0]
-        return cls(path.stem, table[:2], table[2], response, data[1:])
+        return cls(path.stem, table[:2], table[2], table[3], response, data[1:])
 
     def misfit(self, b, _):
         (model,) = (f for names, f in MODELS.items() if re.fullmatch(names, self.name))
         return model(b, *self.predictors) - self.response
 
-    def digits(self, b):
-        error = np.max(np.abs(np.nan_to_num(b) / self.certified - 1))
-        return -np.log10(max(error, 1e-11))
+
+def digits(found, certified):
+    error = np.max(np.abs(np.nan_to_num(found) / certified - 1))
+    return -np.log10(max(error, 1e-11))
 
 
 def ours(misfit, start):
@@ -117,10 +119,13 @@ def main():
         for data in datasets:
             for number, start in enumerate(data.starts, 1):
                 b, ok, steps = fit(data.misfit, start)
-                passed += bool(ok) and data.digits(b) >= 4
+                passed += bool(ok) and digits(b, data.certified) >= 4
+                errors = iad.uncertainty(data.misfit, b).standard_errors
                 steps_in_all += int(steps)
                 row = {"fit": f"{data.name} {number}", "ok": str(ok), "steps": str(steps)}
-                rows.append(row | {"digits": f"{data.digits(b):.1f}"})
+                row["digits"] = f"{digits(b, data.certified):.1f}"
+                row["of its errors"] = f"{digits(errors, data.deviations):.1f}"
+                rows.append(row)
         print_table(rows)
         print(f"\n{fit.__name__}: {passed} of {len(rows)}, in {steps_in_all} steps\n")
 

@@ -1,10 +1,12 @@
+import contextlib
+
 import jax
 import pytest
 
-from tests.compilation import compile_quickly
+from tests.compilation import ALWAYS_OPTIMISED, collect_garbage_rarely, compiling_quickly
 
 jax.config.update("jax_enable_x64", True)
-compile_quickly()
+collect_garbage_rarely()
 
 
 def pytest_runtest_setup(item):
@@ -13,7 +15,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _release_compiled_code():
+def _compilation(request):
+    optimised = ALWAYS_OPTIMISED or request.node.get_closest_marker("optimised")
+    with contextlib.nullcontext() if optimised else compiling_quickly():
+        yield
     # Each executable holds memory maps, of which a process has a limited number.
-    yield
     jax.clear_caches()

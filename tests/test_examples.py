@@ -21,12 +21,13 @@ def loss_falls(text):
 
 
 def kinetics(text):
-    # From the matrix exponential, SciPy's least_squares and the full Hessian.
+    # From the matrix exponential and SciPy's least_squares.
     constants = [5.925849e-05, 2.963402e-05, 2.047284e-05, 2.744679e-04, 3.99795e-05]
-    errors = [5.0933e-07, 4.8909e-07, 3.2901e-06, 2.6634e-05, 9.7101e-06]
+    errors = [5.0712e-07, 4.9111e-07, 3.0950e-06, 2.3207e-05, 8.3840e-06]
     assert after("sum of squares:", text) == [19.872]
-    np.testing.assert_allclose(after("=", text), constants, rtol=1e-5)
-    np.testing.assert_allclose(after("standard error", text), errors, rtol=1e-4)
+    rows = np.array(re.findall(rf"y\[\d\]\s+{NUMBER}\s+{NUMBER}", text), float)
+    np.testing.assert_allclose(rows[:, 0], constants, rtol=1e-5)
+    np.testing.assert_allclose(rows[:, 1], errors, rtol=1e-4)
 
 
 def dae(text):

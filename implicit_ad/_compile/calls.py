@@ -20,7 +20,13 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .context import spanned
-from .kernel import as_kernel, fits_one_kernel, has_kernels, in_kernels, without_small_products
+from .kernel import (
+    as_kernel,
+    fits_one_kernel,
+    has_kernels,
+    in_kernels,
+    without_small_products,
+)
 from .tracing import Traced, is_staging, trace
 from .trees import is_inexact, partial_jvp, replace
 from .unstable import Primitive, ad, batching, eval_jaxpr, lowering_target, mlir, pruned
@@ -170,13 +176,22 @@ def _lower(ctx: Any, *inputs: Any, schedule: Schedule, **params: Any) -> Any:
     return mlir.lower_fun(run, multiple_results=True)(ctx, *inputs)
 
 
-def _for_one_cpu(ctx: Any, schedule: Schedule, jaxpr: Any, own: int, levels: tuple) -> Callable:
-    tiny, grouped = schedule is not Schedule.KERNEL_IF_ALONE, schedule is Schedule.IN_GROUPS
+def _for_one_cpu(
+    ctx: Any, schedule: Schedule, jaxpr: Any, own: int, levels: tuple
+) -> Callable:
+    tiny, grouped = (
+        schedule is not Schedule.KERNEL_IF_ALONE,
+        schedule is Schedule.IN_GROUPS,
+    )
     jaxpr = without_small_products(pruned(jaxpr)) if tiny else pruned(jaxpr)
     many = math.prod(ctx.avals_out[0].shape[: len(levels)]) >= _MIN_KERNEL_BATCH
     whole = has_kernels() and any(x.size for x in ctx.avals_in) and fits_one_kernel(jaxpr)
     if whole and (not levels or (tiny and many)):
-        loop = _grouped(_body(jaxpr), levels) if grouped else _looped(_body(jaxpr), levels, own)
+        loop = (
+            _grouped(_body(jaxpr), levels)
+            if grouped
+            else _looped(_body(jaxpr), levels, own)
+        )
         return as_kernel(lambda *inputs: loop(list(inputs)), ctx.avals_out)
     if grouped:
         return lambda *inputs: _grouped(_body(jaxpr), levels)(list(inputs))

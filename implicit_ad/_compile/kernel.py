@@ -20,7 +20,14 @@ from jaxtyping import Array
 
 from .jaxprs import calling, equations, rewrite, with_code
 from .trees import replace
-from .unstable import Jaxpr, Literal, eval_jaxpr, new_jaxpr, jaxprs_in_params, set_xla_metadata
+from .unstable import (
+    Jaxpr,
+    Literal,
+    eval_jaxpr,
+    jaxprs_in_params,
+    new_jaxpr,
+    set_xla_metadata,
+)
 
 _ELEMENTWISE = """
     abs add add_any and atan2 clamp clz complex conj convert_element_type cos div eq exp
@@ -76,7 +83,9 @@ def in_kernels(jaxpr: Jaxpr) -> Jaxpr:
     stages, eqns = _stages(jaxpr), []
     for i, stage in enumerate(stages):
         if i % 2:
-            enter = lambda e: with_code(e, in_kernels) if e.primitive.name in _ENTERED else e
+            enter = lambda e: (
+                with_code(e, in_kernels) if e.primitive.name in _ENTERED else e
+            )
             eqns += map(enter, stage)
             continue
         later = [v for stage in stages[i + 1 :] for eqn in stage for v in eqn.invars]
@@ -105,7 +114,10 @@ def _stages(jaxpr: Jaxpr) -> list[list]:
 
 
 def _as_one_equation(eqns: list, wanted: set[int]) -> list:
-    if sum(1 + sum(1 for _ in equations(list(e.params.values()))) for e in eqns) < _MIN_OPERATIONS:
+    if (
+        sum(1 + sum(1 for _ in equations(list(e.params.values()))) for e in eqns)
+        < _MIN_OPERATIONS
+    ):
         return eqns
     made = {id(v): v for eqn in eqns for v in eqn.outvars}
     read = {id(v): v for eqn in eqns for v in eqn.invars if not isinstance(v, Literal)}

@@ -69,7 +69,9 @@ class Elimination(Equilibrated):
     name = "tiny"
 
     def decompose(self, matrix: Matrix) -> tuple[Any, Vector]:
-        inverse = (_written_out if len(matrix) <= _MAX_WRITTEN_OUT else gauss_jordan)(matrix)
+        inverse = (_written_out if len(matrix) <= _MAX_WRITTEN_OUT else gauss_jordan)(
+            matrix
+        )
         # The reciprocal of each pivot is among the sizes of the inverse's rows.
         return inverse, 1 / jnp.abs(inverse).max(axis=1)
 
@@ -106,13 +108,18 @@ def _substitute_transposed(lu: Matrix, b: Vector) -> Vector:
 def _written_out(matrix: Matrix) -> Matrix:
     """The inverse, entry by entry, so that a batch is a few long vectors."""
     identity = np.eye(len(matrix), dtype=matrix.dtype)
-    rows = [[*jnp.unstack(row), *unit] for row, unit in zip(jnp.unstack(matrix), identity, strict=True)]
+    rows = [
+        [*jnp.unstack(row), *unit]
+        for row, unit in zip(jnp.unstack(matrix), identity, strict=True)
+    ]
     for k in range(len(rows)):
         for i in range(k + 1, len(rows)):
             swap = jnp.abs(rows[i][0]) > jnp.abs(rows[k][0])
             rows[k], rows[i] = select(swap, (rows[i], rows[k]), (rows[k], rows[i]))
         unit = 1 / rows[k][0]
         pivot = [unit * x for x in rows[k][1:]]
-        less = lambda row, pivot: [x - row[0] * p for x, p in zip(row[1:], pivot, strict=True)]
+        less = lambda row, pivot: [
+            x - row[0] * p for x, p in zip(row[1:], pivot, strict=True)
+        ]
         rows = [pivot if i == k else less(row, pivot) for i, row in enumerate(rows)]
     return jnp.array(rows)

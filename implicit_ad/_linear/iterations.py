@@ -66,8 +66,9 @@ def conjugate_residuals(
             ]
             directions, images = take(bases, k)
             overlap = sum_over_span(matmul(jnp.conj(images), pair[1]))
-            less = lambda v, rows: v - sum(overlap[i] * rows[i] for i in range(block))
-            return less(pair[0], directions), less(pair[1], images)
+            return pair[0] - matmul(overlap, directions), pair[1] - matmul(
+                overlap, images
+            )
 
         pair = state.search, matvec(state.search)
         if blocks == 1:

@@ -52,11 +52,15 @@ def plain_newton(problem: Problem, y0: Vector, max_steps: int) -> tuple[Outcome,
             residual,
         )
         whole, left, bent = lengths
-        before, after = dots(*((x, x) for x in (x * (1 / largest) for x in (residual, there))))
+        before, after = dots(
+            *((x, x) for x in (x * (1 / largest) for x in (residual, there)))
+        )
         lower = after <= Backtracking.share(state.fraction) ** 2 * before
         accepted = lower | (left <= (1 - state.fraction / 2) * whole)
         accepted &= ~factors.singular & (left < jnp.inf)
-        settled = accepted & (state.fraction == 1) & (error <= 1) & (bent < MAX_DRIFT * whole)
+        settled = (
+            accepted & (state.fraction == 1) & (error <= 1) & (bent < MAX_DRIFT * whole)
+        )
         new = _State(
             jnp.where(accepted, y + jnp.where(settled, correction, 0), state.y),
             jnp.where(accepted, 1, state.fraction / 2),
@@ -67,7 +71,9 @@ def plain_newton(problem: Problem, y0: Vector, max_steps: int) -> tuple[Outcome,
         return select(going(state), new, state)
 
     going = lambda state: ~state.settled & (state.trials < min(_MAX_TRIALS, max_steps))
-    start = _State(y0, jnp.ones((), y0.dtype), jnp.array(False), jnp.int32(0), jnp.int32(0))
+    start = _State(
+        y0, jnp.ones((), y0.dtype), jnp.array(False), jnp.int32(0), jnp.int32(0)
+    )
     end = jax.lax.while_loop(lambda state: unvmap_any(going(state)), trial, start)
     (norm,) = maxima(problem.residual(end.y))
     stats = {
@@ -76,5 +82,7 @@ def plain_newton(problem: Problem, y0: Vector, max_steps: int) -> tuple[Outcome,
         "factorisations": end.trials,
         "residual_norm": norm,
     }
-    outcome = Outcome(end.y, jnp.int32(Code.success), end.steps + 1, stats, 0 * y0, None, None)
+    outcome = Outcome(
+        end.y, jnp.int32(Code.success), end.steps + 1, stats, 0 * y0, None, None
+    )
     return outcome, end.settled & (norm < jnp.inf) & problem.accuracy.tolerance.valid

@@ -140,7 +140,9 @@ class Driver:
         running = lambda loop: unvmap_any(loop.phase != Phase.done)
         start = self.start(self.settings.history)
         phase = jnp.where(skip, int(Phase.done), start.phase)
-        end = jax.lax.while_loop(running, self.trip, dataclasses.replace(start, phase=phase))
+        end = jax.lax.while_loop(
+            running, self.trip, dataclasses.replace(start, phase=phase)
+        )
         problem, claim, stats = self.problem, end.check.claim, end.stats
         ok = end.code == Code.success
         code = first_failure(

@@ -49,7 +49,9 @@ class Backtracking(eqx.Module):
     @staticmethod
     def share(fraction: Scalar) -> Scalar:
         """How much of the merit a trial at this fraction may leave, by Armijo's rule."""
-        return 1 - jnp.maximum(_SUFFICIENT_DECREASE * fraction, jnp.finfo(fraction.dtype).eps)
+        return 1 - jnp.maximum(
+            _SUFFICIENT_DECREASE * fraction, jnp.finfo(fraction.dtype).eps
+        )
 
     @property
     def target(self) -> Scalar:

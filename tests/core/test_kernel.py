@@ -8,6 +8,8 @@ from jax import lax
 
 from implicit_ad._compile.calls import one_kernel
 
+pytestmark = pytest.mark.optimised
+
 
 def everything(x):
     z, k = lax.complex(x, x[::-1]), jnp.nan_to_num(x).astype(jnp.int32)
@@ -52,3 +54,21 @@ def test_constant_unused_repeated_and_empty_arguments_are_safe():
 def test_operations_that_need_the_runtime_are_left_to_it(fn):
     x = jnp.eye(64) + 1
     np.testing.assert_allclose(jax.jit(lambda x: one_kernel(lambda: fn(x)))(x), fn(x))
+
+
+@pytest.mark.parametrize("members", [None, 3])
+def test_stretches_between_such_operations_agree_with_the_usual_compilation(members):
+    def loop(x):
+        def step(i, x):
+            stretch = lambda x: jnp.tanh(jnp.nan_to_num(jnp.stack(everything(x)))).mean(0)
+            return stretch(jnp.sort(stretch(x + i))) + x
+
+        return lax.fori_loop(0, 3, step, x)
+
+    x, runs = (
+        jnp.array([0.5, 1.25, -2.5, 3.0]),
+        [lambda x: one_kernel(lambda: loop(x)), loop],
+    )
+    if members:
+        x, runs = jnp.outer(jnp.arange(1, members + 1), x), map(jax.vmap, runs)
+    np.testing.assert_allclose(*(jax.jit(run)(x) for run in runs), rtol=1e-12)

@@ -9,7 +9,7 @@ import pytest
 
 import implicit_ad as iad
 from implicit_ad._compile.context import portable
-from tests.nonlinear.cubic import POSED, SOLVERS
+from tests.nonlinear.cubic import POSED, SOLVERS, as_kind
 
 STAGED = SOLVERS | {
     "krylov": (iad.root_find, {"solver": iad.Robust(linear_solver=iad.Krylov())}),
@@ -68,3 +68,25 @@ def test_the_memory_of_a_roots_gradient_does_not_depend_on_the_steps():
 def test_the_gradient_of_a_million_unknowns_fits_in_a_gigabyte():
     # The rest of that gigabyte is for JAX itself.
     assert gradient_bytes(iad.fixed_point, 10**6, 100_000) < 0.55e9
+
+
+# The most copies of `fn` or its linearisations: in the solve, and with its gradient.
+COPIES = {
+    (iad.root_find, 3): (0, 0),
+    (iad.root_find, 300): (0, 0),
+    (iad.fixed_point, 3): (0, 0),
+    (iad.minimise, 3): (0, 0),
+    (iad.least_squares, 3): (0, 0),
+}
+
+
+@pytest.mark.parametrize(("solve", "n"), COPIES)
+def test_a_program_holds_few_copies_of_fn(solve, n):
+    # XLA neither merges nor repeats an FFT, and every derivative of one is one.
+    fn = as_kind(solve, lambda y, p: y + jnp.tanh(jnp.fft.fft(p * y).real / n) - p)
+    loss = lambda p: solve(fn, np.zeros(n), p).value.sum()
+    programs = (jax.jit(f).lower(1.0).compile() for f in (loss, jax.value_and_grad(loss)))
+    copies = [program.as_text().count(" fft(") for program in programs]
+    assert 0 < copies[0] <= COPIES[solve, n][0] and copies[1] <= COPIES[solve, n][1], (
+        copies
+    )

@@ -12,18 +12,22 @@ import implicit_ad as iad
 from tests.nonlinear import minpack
 from tests.nonlinear.cubic import POSED, as_kind, cubic
 
+# Each is a system, and the multiple of its standard start.
+KNOWN_FAILURES = set()
+
 
 def test_robust_solves_the_minpack_starts_and_claims_no_others():
-    systems, solved = list(minpack.SYSTEMS.values()), 0
+    systems, failed = list(minpack.SYSTEMS.values()), set()
     for size in {x0.size for _, x0 in systems}:
         fns, guesses = zip(*(s for s in systems if s[1].size == size), strict=True)
         fn = lambda x, i, fns=fns: jax.lax.switch(i, fns, x)
         solve = jax.jit(lambda x0, i, fn=fn: iad.root_find(fn, x0, i, throw=False))
         for i, x0 in enumerate(guesses):
-            for sol in (solve(start, i) for start in minpack.starts(x0)):
-                assert sol.ok == (sol.stats["residual_norm"] < 1e-8)
-                solved += bool(sol.ok and np.abs(fns[i](sol.value)).max() < 1e-8)
-    assert solved >= 41
+            for multiple, start in zip((1, 10, 100), minpack.starts(x0), strict=True):
+                sol = solve(start, i)
+                assert sol.ok == (np.abs(fns[i](sol.value)).max() < 1e-8)
+                failed |= set() if sol.ok else {(fns[i].__name__, multiple)}
+    assert failed <= KNOWN_FAILURES
 
 
 def test_robust_gets_past_what_stops_newton():
