@@ -3,7 +3,8 @@
     python benchmarks/multistart.py
 
 SciPy's reflective trust region is given our compiled residuals and Jacobian. It runs from
-each start, with as many evaluations as we have steps, and then from each of our answers, to see whether it can lower χ² there.
+each start, with as many evaluations as we have steps. Then it runs from each of our
+answers, to see whether it can lower χ² there.
 """
 
 import boehm
@@ -55,8 +56,8 @@ def main():
     best = lambda values: np.sum(np.array(values) < boehm.CHI_SQUARED * (1 + 1e-6))
     print(
         f"\nOurs: {ok.sum()} ok, {best(values)} at the published optimum, "
-        f"{sum(sol.stats['steps'] >= 256 for sol in ours)} out of steps, in {seconds:.1f} s "
-        f"after a first call of {first:.0f} s.\n"
+        f"{sum(sol.stats['steps'] >= 256 for sol in ours)} out of steps, "
+        f"in {seconds:.1f} s after a first call of {first:.0f} s.\n"
         f"SciPy's largest gain on an answer that is ok: {gains[ok].max():.0e} of χ².\n"
         f"SciPy: {sum(x.success for x in theirs)} converged, "
         f"{best([2 * x.cost for x in theirs])} at the optimum, in {peer_seconds:.1f} s."

@@ -159,7 +159,7 @@ def _root_jvp(rule: Rule, primals: tuple, tangents: tuple) -> tuple[Vector, Vect
     def prepare() -> AtRoot:
         known = rule.correction
         correction = correction_at(backend, *frozen) if known is None else known
-        return AtRoot.of(backend, *frozen, correction, rule.linearise)
+        return AtRoot.of(backend, frozen[0], frozen[1], correction, rule.linearise)
 
     at_root = one_kernel(prepare, tiny=backend.tiny)
 

@@ -1,6 +1,6 @@
 """The suite's time is nearly all compilation, so it asks XLA for the quickest kind.
 
-A module that is marked `optimised` gets the code that users get instead, and so does every
+A module that is marked `optimised` gets the code that users get instead, as does every
 test if IMPLICIT_AD_TEST_OPTIMISED is set.
 """
 

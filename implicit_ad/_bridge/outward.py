@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._compile.context import quiet
-from .._compile.trees import is_key, replace
-from .._compile.unstable import weak_float
+from .._compile.trees import is_key, replace, weak_float
 from .cache import Cache
 from .flatten import Outline, Spec, flatten, is_array, spec_of
 from .program import Indices, Program

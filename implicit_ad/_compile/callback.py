@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .unstable import Primitive, ShapedArray, mlir
+from .unstable import Primitive, ShapedArray, batching, lowering_target, mlir, primitive
 
 HostFunction = Callable[..., Sequence[np.ndarray]]
 
@@ -38,9 +38,8 @@ def pure_callback(fn: HostFunction, results: Sequence, *arrays: Array) -> list[A
         return list(map(_host_words, fn(*map(_host_values, words, inputs)), outputs))
 
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(_words_like, outputs)]
-    words = jax.pure_callback(
-        run, shapes, *map(_to_words, arrays), vmap_method="sequential"
-    )
+    packed = map(_to_words, arrays)
+    words = jax.pure_callback(run, shapes, *packed, vmap_method="sequential")
     return list(map(_from_words, words, outputs))
 
 
@@ -97,3 +96,43 @@ _callback_p.multiple_results = True
 _callback_p.def_abstract_eval(lambda *_, fn, results: list(map(_words_like, results)))
 # On TPU each callback needs a channel of its own, which a cached lowering would share.
 mlir.register_lowering(_callback_p, _lower, cacheable=False)
+
+
+def call_host(fn: Callable, *arrays: Array, optional: bool) -> list[Array]:
+    """`fn(*arrays)`, which is like the last array, and whether it was called.
+
+    Under `vmap` every array gains a leading axis, of length one if it is shared. An
+    `optional` call is only made by a program that runs on one CPU device in this
+    process, and is NaN in any other. `fn` must be hashable.
+    """
+    return _host_p.bind(*arrays, fn=fn, optional=optional)
+
+
+def _batch(arrays: Sequence[Array], axes: Sequence[int | None], **params: Any) -> tuple:
+    pairs = list(zip(arrays, axes, strict=True))
+    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    leading = [batching.bdim_at_front(x, axis, 1) for x, axis in pairs[:-1]]
+    last = batching.bdim_at_front(*pairs[-1], size)
+    return _host_p.bind(*leading, last, **params), (0, None)
+
+
+def _lower_host(ctx: Any, *operands: Any, fn: Callable, optional: bool) -> list:
+    platforms, alone, exported = lowering_target(ctx)
+    if optional and (platforms != ("cpu",) or exported or not alone):
+        staged = lambda *xs: (jnp.full_like(xs[-1], jnp.nan), jnp.array(False))
+    else:
+        call = direct_callback if alone else pure_callback
+        run = lambda *xs: [fn(*xs)]
+        staged = lambda *xs: (*call(run, xs[-1:], *xs), jnp.array(True))
+    return mlir.lower_fun(staged, multiple_results=True)(ctx, *operands)
+
+
+def _run_eagerly(*arrays: Array, **params: Any) -> list:
+    with jax.disable_jit(False), jax.debug_nans(False):
+        return _eager(*arrays, **params)
+
+
+_host_types = lambda *xs, **_: [xs[-1], ShapedArray((), np.dtype(bool))]
+_host_p = primitive("host", _run_eagerly, _host_types, None, None, _batch)
+_eager = jax.jit(_host_p.bind, static_argnames=("fn", "optional"))
+mlir.register_lowering(_host_p, _lower_host, cacheable=False)

@@ -17,22 +17,16 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from .context import spanned
-from .kernel import (
-    as_kernel,
-    fits_one_kernel,
-    has_kernels,
-    in_kernels,
-    without_small_products,
-)
+from .kernel import HAS_KERNELS, as_kernel, fits_one_kernel, in_kernels, without_products
 from .tracing import Traced, is_staging, trace
 from .trees import is_inexact, partial_jvp, replace
-from .unstable import Primitive, ad, batching, eval_jaxpr, lowering_target, mlir, pruned
+from .unstable import ad, batching, eval_jaxpr, lowering_target, mlir, primitive, pruned
 
 # A shorter batch gains too little from a kernel.
-_MIN_KERNEL_BATCH = 64
+_MANY = 64
 # A group of this many members fills the vector registers, and stays in the first cache.
 _GROUP = 32
 
@@ -58,9 +52,7 @@ def sealed(fn: Callable[[], PyTree]) -> PyTree:
     return _call(trace(lambda _: fn(), None), (), Schedule.INLINE)
 
 
-def in_turn(
-    fn: Callable, matrix: PyTree, *others: Array, everywhere: bool = False
-) -> PyTree:
+def in_turn(fn: Callable, matrix: Any, *others: Any, everywhere: bool = False) -> Any:
     """`fn(matrix, *others)`, in a loop over any batch axis that `matrix` has.
 
     An axis that only `others` have is mapped as usual, so that one factorisation serves
@@ -72,7 +64,7 @@ def in_turn(
 
 def one_kernel(fn: Callable[[], PyTree], *, tiny: bool = False) -> PyTree:
     """`fn()`, in as few kernels as is safe. If it is `tiny`, a large batch is one too."""
-    if not has_kernels():
+    if not HAS_KERNELS:
         return fn()
     tiny = tiny and spanned.value is None
     schedule = Schedule.KERNEL if tiny else Schedule.KERNEL_IF_ALONE
@@ -80,7 +72,7 @@ def one_kernel(fn: Callable[[], PyTree], *, tiny: bool = False) -> PyTree:
 
 
 def in_groups(fn: Callable[[], PyTree]) -> PyTree:
-    """`fn()`, a loop over tiny arrays. On one CPU a batch runs it a few members at a time."""
+    """`fn()`, a loop over tiny arrays. On one CPU a batch runs it group by group."""
     return _call(trace(lambda _: fn(), None), (), Schedule.IN_GROUPS)
 
 
@@ -97,7 +89,7 @@ def unless_many(fn: Callable, for_many: Callable, *args: PyTree) -> PyTree:
     def batched(size: Any, flags: list, *arrays: PyTree) -> tuple:
         axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(flags))
         few, many = (jax.vmap(on_arrays(f), axes) for f in (fn, for_many))
-        large = isinstance(size, int) and size >= _MIN_KERNEL_BATCH
+        large = isinstance(size, int) and size >= _MANY
         out = many(*arrays) if large else unless_many(few, many, *arrays)
         return out, jax.tree.map(lambda _: True, out)
 
@@ -108,8 +100,7 @@ def _call(traced: Traced, others: tuple, schedule: Schedule) -> PyTree:
     program = traced.program
     settings = {"jaxpr": program.jaxpr, "own": len(traced.consts), "schedule": schedule}
     outputs = _call_p.bind(*traced.consts, *others, levels=(), **settings)
-    arrays = jax.tree.unflatten(jax.tree.structure(program.shape), outputs)
-    return eqx.combine(arrays, program.rest)
+    return program.assemble(outputs)
 
 
 def _mapped(fn: Callable, levels: tuple, copies: int = 1) -> Callable:
@@ -130,9 +121,8 @@ def _looped(fn: Callable, levels: tuple, own: int) -> Callable:
     if not any(level[:own]):
         return _mapped(inner, (level,))
     batched = [i for i, flag in enumerate(level) if flag]
-    return lambda xs: jax.lax.map(
-        lambda member: inner(replace(xs, batched, member)), [xs[i] for i in batched]
-    )
+    member = lambda xs: lambda parts: inner(replace(xs, batched, parts))
+    return lambda xs: jax.lax.map(member(xs), [xs[i] for i in batched])
 
 
 def _grouped(fn: Callable, levels: tuple) -> Callable:
@@ -144,7 +134,7 @@ def _grouped(fn: Callable, levels: tuple) -> Callable:
 
     def run(xs: list) -> list:
         size = len(xs[batched[0]])
-        if size < _MIN_KERNEL_BATCH:
+        if size < _MANY:
             return inner(xs)
         members = np.resize(np.arange(size), (-(-size // _GROUP), _GROUP))
         group = lambda parts: inner(replace(xs, batched, parts))
@@ -172,32 +162,23 @@ def _lower(ctx: Any, *inputs: Any, schedule: Schedule, **params: Any) -> Any:
     run: Callable = functools.partial(_run, schedule=schedule, **params)
     # An exported batch may have a symbolic size, which cannot be compared.
     if schedule in _FOR_SPEED and one_cpu and not exported:
-        run = _for_one_cpu(ctx, schedule, **params)
+        run = _on_cpu(ctx, schedule, **params)
     return mlir.lower_fun(run, multiple_results=True)(ctx, *inputs)
 
 
-def _for_one_cpu(
-    ctx: Any, schedule: Schedule, jaxpr: Any, own: int, levels: tuple
-) -> Callable:
-    tiny, grouped = (
-        schedule is not Schedule.KERNEL_IF_ALONE,
-        schedule is Schedule.IN_GROUPS,
-    )
-    jaxpr = without_small_products(pruned(jaxpr)) if tiny else pruned(jaxpr)
-    many = math.prod(ctx.avals_out[0].shape[: len(levels)]) >= _MIN_KERNEL_BATCH
-    whole = has_kernels() and any(x.size for x in ctx.avals_in) and fits_one_kernel(jaxpr)
+def _on_cpu(ctx: Any, schedule: Schedule, jaxpr: Any, own: int, levels: tuple) -> Any:
+    tiny, grouped = schedule != Schedule.KERNEL_IF_ALONE, schedule == Schedule.IN_GROUPS
+    jaxpr = without_products(pruned(jaxpr)) if tiny else pruned(jaxpr)
+    body, many = _body(jaxpr), math.prod(ctx.avals_out[0].shape[: len(levels)]) >= _MANY
+    loop = _grouped(body, levels) if grouped else _looped(body, levels, own)
+    whole = HAS_KERNELS and any(x.size for x in ctx.avals_in) and fits_one_kernel(jaxpr)
     if whole and (not levels or (tiny and many)):
-        loop = (
-            _grouped(_body(jaxpr), levels)
-            if grouped
-            else _looped(_body(jaxpr), levels, own)
-        )
         return as_kernel(lambda *inputs: loop(list(inputs)), ctx.avals_out)
     if grouped:
-        return lambda *inputs: _grouped(_body(jaxpr), levels)(list(inputs))
+        return lambda *inputs: loop(list(inputs))
     if not levels:
         return functools.partial(eval_jaxpr, in_kernels(jaxpr), ())
-    batch = jax.make_jaxpr(_mapped(_body(jaxpr), levels))(list(ctx.avals_in))
+    batch = jax.make_jaxpr(_mapped(body, levels))(list(ctx.avals_in))
     return functools.partial(eval_jaxpr, in_kernels(batch.jaxpr), batch.consts)
 
 
@@ -217,9 +198,7 @@ def _abstract(*inputs: Any, jaxpr: Any, levels: tuple, **_: Any) -> tuple[list, 
 
 def _batch(inputs: Sequence, axes: Sequence, *, levels: tuple, **params: Any) -> tuple:
     pairs = zip(inputs, axes, strict=True)
-    leading = [
-        x if axis is None else batching.bdim_at_front(x, axis, 1) for x, axis in pairs
-    ]
+    leading = [x if i is None else batching.bdim_at_front(x, i, 1) for x, i in pairs]
     level = tuple(axis is not None for axis in axes)
     outputs = _call_p.bind(*leading, levels=(level, *levels), **params)
     return outputs, [0] * len(outputs)
@@ -230,9 +209,7 @@ def _jvp(primals: Sequence, tangents: Sequence, **params: Any) -> tuple:
         outputs, dots = partial_jvp(_body(params["jaxpr"]), primals, tangents)
         return outputs, [dot if is_inexact(dot) else None for dot in dots]
 
-    moving = [
-        t if is_inexact(t) and not isinstance(t, ad.Zero) else None for t in tangents
-    ]
+    moving = [None if type(t) is ad.Zero or not is_inexact(t) else t for t in tangents]
     outputs, dots = _mapped(push, params["levels"], copies=2)(list(primals), moving)
     zero = lambda x: ad.Zero(jax.typeof(x).to_tangent_aval())
     pairs = zip(outputs, dots, strict=True)
@@ -247,11 +224,6 @@ def _transpose(cotangents: Sequence, *inputs: Any, **params: Any) -> list:
     return replace([None] * len(inputs), linear, pulled)
 
 
-_call_p = Primitive("implicit_ad_call")
-_call_p.multiple_results = True
-_call_p.def_impl(_run)
+_call_p = primitive("call", _run, None, _jvp, _transpose, _batch)
 _call_p.def_effectful_abstract_eval(_abstract)
 mlir.register_lowering(_call_p, _lower)
-batching.primitive_batchers[_call_p] = _batch
-ad.primitive_jvps[_call_p] = _jvp
-ad.primitive_transposes[_call_p] = _transpose

@@ -8,7 +8,7 @@ says how the array is split. Either way a loop's state must keep one type, which
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -76,22 +76,6 @@ def with_plain_arrays(fn: Callable[[Array], Array], like: Array) -> Callable:
     return lambda x: sealed(lambda: typed()(x))
 
 
-class Boundary(Protocol):
-    """Between the typed arrays of the user and the plain ones of a solver."""
-
-    def type_of(self, x: Any) -> Any:
-        """What `to_typed` needs in order to restore `x`."""
-
-    def to_plain(self, x: Array) -> Array:
-        """An input of the solve, or an output of the user's function."""
-
-    def to_typed(self, x: Array, like: Any = None) -> Array:
-        """An input of the user's function, or an output of the solve."""
-
-    def context(self, *, plain: bool) -> contextlib.AbstractContextManager:
-        """Where the solver runs, or where the user's function does."""
-
-
 @dataclasses.dataclass(frozen=True)
 class Manual:
     """Inside `shard_map`. Each device has its own copy of whatever the solve reads.
@@ -147,9 +131,8 @@ class Explicit:
 
     @property
     def automatic(self) -> AbstractMesh:
-        return self.mesh.update_axis_types(
-            dict.fromkeys(self.mesh.explicit_axes, AxisType.Auto)
-        )
+        types = dict.fromkeys(self.mesh.explicit_axes, AxisType.Auto)
+        return self.mesh.update_axis_types(types)
 
     def type_of(self, x: Any) -> PartitionSpec:
         return jax.typeof(x).sharding.spec
@@ -171,6 +154,11 @@ class Explicit:
         mesh = self.automatic if plain else self.mesh
         with jax.sharding.use_abstract_mesh(mesh), spanned(() if plain else None):
             yield
+
+
+# Between the user's typed arrays and a solver's plain ones. `type_of` is what `to_typed`
+# needs to restore an array, and `context` is where the solver runs, or else `fn`.
+Boundary = Manual | Explicit
 
 
 def _reshard(x: Array, mesh: AbstractMesh, spec: PartitionSpec) -> Array:

@@ -71,7 +71,7 @@ def calling(eqn: Any, fn: Callable[[list], list]) -> Any:
     return eqn.replace(primitive=new.primitive, params=new.params)
 
 
-class _ByIdentity:
+class ByIdentity:
     def __init__(self, value: Any) -> None:
         self.value = value
 
@@ -79,7 +79,7 @@ class _ByIdentity:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and self.value is other.value
+        return isinstance(other, ByIdentity) and self.value is other.value
 
 
 def by_value(tree: PyTree) -> Hashable:
@@ -95,7 +95,7 @@ def _leaf_key(x: Any) -> Any:
     try:
         hash(x)
     except TypeError:
-        return _ByIdentity(x)
+        return ByIdentity(x)
     return type(x), x
 
 
@@ -128,7 +128,7 @@ def _settings(eqn: Any, order: int) -> Hashable:
     inner = equations(params["jaxpr"]) if name == "jit" else ()
     if any(eqn.primitive.name in _CUSTOM_CALLS for eqn in inner):
         # JAX keeps a jitted function's trace, with its rules, for as long as they hold.
-        return _ByIdentity(params["jaxpr"])
+        return ByIdentity(params["jaxpr"])
     return tuple((k, fingerprint(v, order)) for k, v in params.items())
 
 

@@ -20,15 +20,9 @@ from jaxtyping import Array
 
 from .jaxprs import calling, equations, rewrite, with_code
 from .trees import replace
-from .unstable import (
-    Jaxpr,
-    Literal,
-    eval_jaxpr,
-    jaxprs_in_params,
-    new_jaxpr,
-    set_xla_metadata,
-)
+from .unstable import Jaxpr, Literal, eval_jaxpr, set_xla_metadata, with_inputs
 
+HAS_KERNELS = jaxlib.version.__version__ == "0.10.2"
 _ELEMENTWISE = """
     abs add add_any and atan2 clamp clz complex conj convert_element_type cos div eq exp
     expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max min mul ne
@@ -40,8 +34,8 @@ _MOVES = """
     reshape rev slice split squeeze stack stop_gradient transpose unstack
 """
 _CALLS = """
-    closed_call cond custom_jvp_call custom_vmap_call custom_linear_solve implicit_ad_call jit scan
-    unvmap_any unvmap_max while
+    closed_call cond custom_jvp_call custom_linear_solve custom_vmap_call implicit_ad_call
+    jit scan unvmap_any unvmap_max while
 """
 _REDUCTIONS = """
     argmax cumprod reduce reduce_and reduce_max reduce_min reduce_or reduce_sum
@@ -56,12 +50,8 @@ _MAX_REDUCTION = 4095
 _MAX_TERMS = 512
 
 
-def has_kernels() -> bool:
-    return jaxlib.version.__version__ == "0.10.2"
-
-
 def fits_one_kernel(jaxpr: Jaxpr) -> bool:
-    return all(_fits(eqn, math.inf) for eqn in jaxpr.eqns)
+    return all(_fits(eqn, math.inf) for eqn in equations(jaxpr))
 
 
 def _fits(eqn: Any, max_size: float) -> bool:
@@ -74,58 +64,47 @@ def _fits(eqn: Any, max_size: float) -> bool:
     for aval in (v.aval for v in (*eqn.invars, *eqn.outvars)):
         if aval.size > limit or jnp.issubdtype(aval.dtype, jax.dtypes.extended):
             return False
-    inner = (e for jaxpr in jaxprs_in_params(eqn.params) for e in jaxpr.eqns)
-    return all(_fits(e, max_size) for e in inner)
+    return True
 
 
 def in_kernels(jaxpr: Jaxpr) -> Jaxpr:
     """`jaxpr`, where each long stretch that fits one kernel is one."""
-    stages, eqns = _stages(jaxpr), []
-    for i, stage in enumerate(stages):
-        if i % 2:
-            enter = lambda e: (
-                with_code(e, in_kernels) if e.primitive.name in _ENTERED else e
-            )
-            eqns += map(enter, stage)
-            continue
-        later = [v for stage in stages[i + 1 :] for eqn in stage for v in eqn.invars]
-        eqns += _as_one_equation(stage, {id(v) for v in (*later, *jaxpr.outvars)})
+    enter = lambda e: with_code(e, in_kernels) if e.primitive.name in _ENTERED else e
+    eqns, read = list[Any](), {id(v) for v in jaxpr.outvars}
+    for i, stage in sorted(_stages(jaxpr).items(), reverse=True):
+        eqns[:0] = map(enter, stage) if i % 2 else _as_one_equation(jaxpr, stage, read)
+        read |= {id(v) for eqn in stage for v in eqn.invars}
     return jaxpr.replace(eqns=eqns)
 
 
-def _stages(jaxpr: Jaxpr) -> list[list]:
-    """The equations that fit a kernel and the others by turns, each as early as it can be."""
-    stages: list[list] = []
-    made, flags, last_effect = {}, set(), 0
+def _stages(jaxpr: Jaxpr) -> dict[int, list]:
+    """Even stages fit a kernel, and odd ones do not. Each equation comes early."""
+    stages, made, flags = dict[int, list](), dict[Any, int](), set[int]()
     for eqn in jaxpr.eqns:
         # XLA drops the selection of `when` only if it sees both of its flags.
         name, seen = eqn.primitive.name, any(id(v) in flags for v in eqn.invars)
         if name == "unvmap_any" or (seen and name == "eq"):
             flags.add(id(eqn.outvars[0]))
-        outside = seen or name == "unvmap_any" or not _fits(eqn, _MAX_REDUCTION)
-        stage = max((made.get(id(v), 0) for v in eqn.invars), default=0)
-        stage = max(stage, last_effect) if eqn.effects else stage
+        parts = (eqn, *equations(list(eqn.params.values())))
+        small = all(_fits(part, _MAX_REDUCTION) for part in parts)
+        outside = seen or name == "unvmap_any" or not small
+        order = ["effects"] if eqn.effects else []
+        stage = max((made.get(v, 0) for v in (*map(id, eqn.invars), *order)), default=0)
         stage += stage % 2 != outside
-        last_effect = stage if eqn.effects else last_effect
-        made.update({id(v): stage for v in eqn.outvars})
-        stages += [[] for _ in range(stage + 1 - len(stages))]
-        stages[stage].append(eqn)
+        made.update(dict.fromkeys((*map(id, eqn.outvars), *order), stage))
+        stages.setdefault(stage, []).append(eqn)
     return stages
 
 
-def _as_one_equation(eqns: list, wanted: set[int]) -> list:
-    if (
-        sum(1 + sum(1 for _ in equations(list(e.params.values()))) for e in eqns)
-        < _MIN_OPERATIONS
-    ):
-        return eqns
+def _as_one_equation(jaxpr: Jaxpr, eqns: list, wanted: set[int]) -> list:
     made = {id(v): v for eqn in eqns for v in eqn.outvars}
     read = {id(v): v for eqn in eqns for v in eqn.invars if not isinstance(v, Literal)}
     inputs = [v for key, v in read.items() if key not in made]
     outputs = [v for key, v in made.items() if key in wanted]
-    if not (outputs and any(v.aval.size for v in inputs)):
+    body = with_inputs(jaxpr, inputs, eqns, outputs)
+    short = sum(1 for _ in equations(body)) < _MIN_OPERATIONS
+    if short or not (outputs and any(v.aval.size for v in inputs)):
         return eqns
-    body = new_jaxpr(inputs, outputs, eqns)
     run = as_kernel(lambda *xs: eval_jaxpr(body, (), *xs), [v.aval for v in outputs])
     return [calling(eqns[0].replace(invars=inputs, outvars=outputs), lambda xs: run(*xs))]
 
@@ -157,7 +136,7 @@ def as_kernel(fn: Callable[..., list], results: Sequence) -> Callable[..., list]
     return run
 
 
-def without_small_products(jaxpr: Jaxpr) -> Jaxpr:
+def without_products(jaxpr: Jaxpr) -> Jaxpr:
     """A kernel cannot call the library that XLA hands matrix products to."""
     return rewrite(jaxpr, _write_out_if_small)
 
@@ -175,9 +154,7 @@ def _write_out_if_small(eqn: Any) -> Any:
 def _written_out(a: Array, b: Array, numbers: tuple, out: Any) -> Array:
     def as_matrices(x: Array, contracted: Sequence[int], batch: Sequence[int]) -> Array:
         free = [axis for axis in range(x.ndim) if axis not in (*contracted, *batch)]
-        shape = [
-            math.prod(x.shape[i] for i in axes) for axes in (batch, free, contracted)
-        ]
+        shape = [math.prod(x.shape[i] for i in a) for a in (batch, free, contracted)]
         return x.transpose(*batch, *free, *contracted).reshape(shape).astype(out.dtype)
 
     a, b = map(as_matrices, (a, b), *numbers)

@@ -6,7 +6,7 @@ import jax
 from jaxtyping import Array
 
 from .devices import Explicit, retype_p
-from .jaxprs import has_code, rewrite
+from .jaxprs import as_function, has_code, rewrite
 from .unstable import Jaxpr, Literal, eval_jaxpr, varying_axes, with_inputs
 
 
@@ -53,20 +53,16 @@ def run_plain(closed: Any, boundary: Explicit, *inputs: Array) -> list[Array]:
         elif has_code(list(eqn.params.values())):
             results = _run_typed(jaxpr, eqn, boundary, values)
         else:
-            params = {
-                k: None if k.endswith("sharding") else v for k, v in eqn.params.items()
-            }
-            out = eqn.primitive.bind(*operands, **params)
-            results = out if eqn.primitive.multiple_results else [out]
+            plain = {k: None for k in eqn.params if k.endswith("sharding")}
+            results = as_function(eqn.replace(params=eqn.params | plain))(operands)
         values.update(zip(eqn.outvars, results, strict=True))
     return [read(v) for v in jaxpr.outvars]
 
 
 def _run_typed(jaxpr: Jaxpr, eqn: Any, boundary: Explicit, values: dict) -> list[Array]:
     variables = list(dict.fromkeys(v for v in eqn.invars if not isinstance(v, Literal)))
-    names = jaxpr.debug_info.with_unknown_names()
-    alone = jaxpr.replace(eqns=[eqn], outvars=eqn.outvars, debug_info=names)
+    alone = with_inputs(jaxpr, variables, [eqn], eqn.outvars)
     typed = [boundary.to_typed(jax.numpy.asarray(values[v])) for v in variables]
     with boundary.context(plain=False):
-        results = eval_jaxpr(with_inputs(alone, variables), (), *typed)
+        results = eval_jaxpr(alone, (), *typed)
     return [boundary.to_plain(x) for x in results]

@@ -17,27 +17,12 @@ from .devices import Boundary, Explicit, Manual, retype
 from .jaxprs import equations
 from .mesh_rewriting import run_plain, without_sums
 from .tracing import Traced, is_staging, trace
-from .trees import is_inexact, is_tracer
-from .unstable import (
-    eval_jaxpr,
-    set_current_trace,
-    take_current_trace,
-    varying_axes,
-    weak_float,
-)
+from .trees import is_inexact, is_tracer, weak_float
+from .unstable import eval_jaxpr, set_current_trace, take_current_trace, varying_axes
 
 F = TypeVar("F", bound=Callable)
 
-_COLLECTIVES = (
-    "psum",
-    "pmax",
-    "pmin",
-    "ppermute",
-    "all_gather",
-    "all_to_all",
-    "reduce_scatter",
-    "ragged_all_to_all",
-)
+_COLLECTIVES = "psum", "pmax", "pmin", "ppermute", "all_", "reduce_scatter", "ragged_all_"
 # The fields of events and solvers that hold a user's function, and where `args` is
 # among its arguments.
 _FUNCTIONS = {"condition": 2, "reset": 2, "preconditioner": None}
@@ -127,14 +112,11 @@ def _manual(traced: Traced, outputs: list, others: PyTree, mesh: Any) -> Manual:
             coupled.update(axes if isinstance(axes, tuple) else [axes])
     checked = varying_axes(jax.lax.axis_index(mesh.manual_axes))
     candidates = varying if checked else mesh.manual_axes
-    return Manual(
-        varying, tuple(a for a in mesh.axis_names if a in coupled & {*candidates})
-    )
+    span = tuple(axis for axis in mesh.axis_names if axis in coupled & {*candidates})
+    return Manual(varying, span)
 
 
-def _cross(
-    solve: Callable, inputs: dict[str, Any], boundary: Any, time: bool, objective: bool
-) -> PyTree:
+def _cross(solve: Any, inputs: dict, boundary: Any, time: bool, objective: bool) -> Any:
     if getattr(inputs.get("adjoint"), "unrolls", False) and getattr(boundary, "span", ()):
         raise ValueError(
             "A solve whose unknowns span the devices of a `shard_map` cannot be "
@@ -242,7 +224,7 @@ class _Typed(eqx.Module):
         passed = {id(x): original for x, original in pairs}
         fetch = lambda x: self.crossing.capture(x) if _is_jax_array(x) else x
         consts = [passed[id(x)] if id(x) in passed else fetch(x) for x in traced.consts]
-        out = _assemble(traced, run_plain(traced.program.jaxpr, boundary, *consts))
+        out = traced.program.assemble(run_plain(traced.program.jaxpr, boundary, *consts))
         return _Typed(out, self.crossing, (), None) if isinstance(out, _Linear) else out
 
     def _evaluate(self, traced: Traced, passed: set[int]) -> PyTree:
@@ -250,30 +232,23 @@ class _Typed(eqx.Module):
         boundary, consts, shared = self.crossing.boundary, [], frozenset[Any]()
         for x in traced.consts:
             if _is_jax_array(x) and id(x) not in passed:
-                like, plain = boundary.type_of(x), self.crossing.capture(x)
+                like: Any = boundary.type_of(x)
+                plain = self.crossing.capture(x)
                 if not isinstance(boundary, Manual):
                     x = boundary.to_typed(plain, like)
                 elif is_tracer(x):
                     partly = boundary.varying - like if is_inexact(x) else frozenset()
                     shared |= partly - set(boundary.span)
                     span = tuple(axis for axis in boundary.span if axis in partly)
-                    x = retype(
-                        dataclasses.replace(boundary, span=span).merge(plain), like
-                    )
+                    x = retype(Manual(boundary.varying, span).merge(plain), like)
             consts.append(x)
         jaxpr = traced.program.jaxpr
-        outputs = eval_jaxpr(
-            without_sums(jaxpr, shared) if shared else jaxpr, (), *consts
-        )
+        jaxpr = without_sums(jaxpr, shared) if shared else jaxpr
+        outputs = eval_jaxpr(jaxpr, (), *consts)
         # Nor may an output that depends only on shared arrays sum their cotangents.
         if shared:
             outputs = [retype(x, varying_axes(x) | shared) for x in outputs]
-        return _assemble(traced, outputs)
-
-
-def _assemble(traced: Traced, outputs: list) -> PyTree:
-    arrays = jax.tree.unflatten(jax.tree.structure(traced.program.shape), outputs)
-    return eqx.combine(arrays, traced.program.rest)
+        return traced.program.assemble(outputs)
 
 
 class _Linear(eqx.Module):

@@ -32,6 +32,10 @@ class Program:
     def key(self) -> Hashable:
         return fingerprint(self.jaxpr), by_value(self.shape), by_value(self.rest)
 
+    def assemble(self, outputs: list) -> PyTree:
+        arrays = jax.tree.unflatten(jax.tree.structure(self.shape), outputs)
+        return eqx.combine(arrays, self.rest)
+
     def __hash__(self) -> int:
         return hash((len(self.jaxpr.eqns), len(self.jaxpr.invars)))
 
@@ -46,9 +50,7 @@ class Traced(eqx.Module):
     consts: list[Array]
 
     def __call__(self, *inputs: Array) -> PyTree:
-        outputs = self.program.run(*self.consts, *inputs)
-        arrays = jax.tree.unflatten(jax.tree.structure(self.program.shape), outputs)
-        return eqx.combine(arrays, self.program.rest)
+        return self.program.assemble(self.program.run(*self.consts, *inputs))
 
     def with_consts(self, consts: list[Array]) -> "Traced":
         return Traced(self.program, list(consts))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, PyTree
 
-from .unstable import Tracer, unvmap_any
+from .unstable import Tracer, convert_element_type_p, unvmap_any
 
 
 def is_tracer(x: Any) -> bool:
@@ -35,9 +35,7 @@ def select(condition: Bool[Array, ""], a: PyTree, b: PyTree) -> PyTree:
     return jax.tree.map(lambda x, y: x if x is y else jnp.where(condition, x, y), a, b)
 
 
-def when(
-    condition: Bool[Array, ""], compute: Callable[[], PyTree], otherwise: PyTree
-) -> PyTree:
+def when(condition: Any, compute: Callable[[], PyTree], otherwise: PyTree) -> PyTree:
     """`compute()` if `condition` holds. A batch runs it only if a member needs it."""
     wanted = unvmap_any(condition)
     result = jax.lax.cond(wanted, compute, lambda: otherwise)
@@ -51,24 +49,15 @@ def without_zeros(tangents: Sequence[Any]) -> list[Array | None]:
     return [None if zero(t) else t for t in tangents]
 
 
-def partial_jvp(
-    fn: Callable[[list], Any],
-    primals: Sequence[Any],
-    tangents: Sequence[Array | None],
-    has_aux: bool = False,
-) -> tuple:
+def partial_jvp(fn: Callable, primals: Sequence, tangents: Sequence, **aux: Any) -> tuple:
     """`jax.jvp` of `fn(primals)` in just those that have a tangent.
 
     A zero tangent would not do for the others: it turns an infinite partial derivative
     that nobody asked for into NaN.
     """
     active = [i for i, t in enumerate(tangents) if t is not None]
-    return jax.jvp(
-        lambda *xs: fn(replace(primals, active, xs)),
-        [primals[i] for i in active],
-        [tangents[i] for i in active],
-        has_aux=has_aux,
-    )
+    xs, ts = ([items[i] for i in active] for items in (primals, tangents))
+    return jax.jvp(lambda *xs: fn(replace(primals, active, xs)), xs, ts, **aux)
 
 
 def replace(items: Sequence[Any], positions: Sequence[int], new: Sequence[Any]) -> list:
@@ -109,3 +98,9 @@ def rows_like(tree: PyTree, count: int) -> PyTree:
 def blank(fn: Callable[[], PyTree]) -> PyTree:
     """Zeros like `fn()`, which is not run."""
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(fn))
+
+
+def weak_float(x: Any) -> Any:
+    """`x` in the default float type, but weakly typed, as Python's floats are."""
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    return convert_element_type_p.bind(x, new_dtype=dtype, weak_type=True, sharding=None)

@@ -1,12 +1,10 @@
 """Every import from an unstable or private part of JAX and Equinox."""
 
-import contextlib
-from collections.abc import Iterator
+# ruff: noqa: F401
 from typing import Any
 
 import jax
 from equinox.internal import unvmap_any, unvmap_max
-from jax._src import core as _core
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import (
@@ -23,61 +21,26 @@ from jax.extend.core.primitives import convert_element_type_p
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxlib.xla_client import make_cpu_client
 
-__all__ = [
-    "ClosedJaxpr",
-    "Jaxpr",
-    "Literal",
-    "Primitive",
-    "ShapedArray",
-    "Tracer",
-    "Var",
-    "ad",
-    "batching",
-    "eval_context",
-    "eval_jaxpr",
-    "make_cpu_client",
-    "lowering_target",
-    "jaxprs_in_params",
-    "mlir",
-    "new_jaxpr",
-    "pruned",
-    "old_core_names",
-    "set_current_trace",
-    "set_xla_metadata",
-    "take_current_trace",
-    "unvmap_any",
-    "unvmap_max",
-    "varying_axes",
-    "weak_float",
-    "with_inputs",
-    "with_varying_axes",
-]
+
+def primitive(name: str, run: Any, types: Any, *rules: Any, many: bool = True) -> Any:
+    """A primitive that lowers as `run`. Its `rules` are for jvp, transpose and vmap."""
+    new = Primitive(f"implicit_ad_{name}")
+    new.multiple_results = many
+    new.def_impl(run)
+    new.def_abstract_eval(types)
+    mlir.register_lowering(new, mlir.lower_fun(run, multiple_results=many))
+    tables: Any = ad.primitive_jvps, ad.primitive_transposes, batching.primitive_batchers
+    for table, rule in zip(tables, rules, strict=False):
+        if rule is not None:
+            table[new] = rule
+    return new
 
 
-@contextlib.contextmanager
-def old_core_names() -> Iterator[None]:
-    """Lends JAX 0.12 the private name that asdex 0.5 imports from it."""
-    if hasattr(_core, "ClosedJaxpr"):
-        yield
-        return
-    vars(_core)["ClosedJaxpr"] = ClosedJaxpr
-    try:
-        yield
-    finally:
-        vars(_core).pop("ClosedJaxpr", None)
-
-
-def with_inputs(jaxpr: Jaxpr, invars: list, eqns: list | None = None) -> Jaxpr:
-    """`jaxpr` with no constants and just these inputs, and perhaps other equations."""
-    eqns = jaxpr.eqns if eqns is None else eqns
+def with_inputs(jaxpr: Jaxpr, invars: list, eqns: list, outvars: Any = None) -> Jaxpr:
+    """`jaxpr` with no constants, these inputs and equations, and any `outvars`."""
+    effects = jaxpr.effects if outvars is None or any(e.effects for e in eqns) else set()
     names = jaxpr.debug_info.with_unknown_names()
-    return Jaxpr((), invars, jaxpr.outvars, eqns, jaxpr.effects, names)
-
-
-def new_jaxpr(invars: list, outvars: list, eqns: list) -> Jaxpr:
-    """A jaxpr with no constants and no effects."""
-    names = _core.DebugInfo("kernel", "kernel", None, None)
-    return Jaxpr((), invars, outvars, eqns, debug_info=names)
+    return Jaxpr((), invars, outvars or jaxpr.outvars, eqns, effects, names)
 
 
 def pruned(jaxpr: Jaxpr) -> Jaxpr:
@@ -104,10 +67,3 @@ def with_varying_axes(aval: Any, axes: frozenset) -> ShapedArray:
     if aval.sharding.mesh.empty:
         aval = aval.update(sharding=aval.sharding.update(mesh=mesh))
     return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=axes))
-
-
-def weak_float(x: Any) -> Any:
-    """`x` in the default float type, but weakly typed, as Python's floats are."""
-    return convert_element_type_p.bind(
-        x, new_dtype=jax.dtypes.canonicalize_dtype(float), weak_type=True, sharding=None
-    )

@@ -19,15 +19,15 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from .._compile.context import spanned
 from .._compile.devices import sum_over_span
 from .._compile.trees import stop_gradient
-from .._compile.unstable import Primitive, ShapedArray, ad, batching, mlir
+from .._compile.unstable import ShapedArray, ad, primitive
 from .failure import OnFailure, raise_on
 from .results import Code, first_failure
-from .vectors import Flag, all_finite
+from .vectors import Count, Flag, all_finite
 
 # One entry for each input, or for each output. `None` is zero.
 Slot = list[Array | None]
@@ -43,19 +43,13 @@ class Derivatives(eqx.Module):
     on_failure: OnFailure = eqx.field(static=True)
 
     @abc.abstractmethod
-    def forward(
-        self, point: list[Array], directions: list[Slot]
-    ) -> tuple[list[Array], Int[Array, ""]]:
+    def forward(self, point: list[Array], directions: list[Slot]) -> tuple[list, Count]:
         """The derivative of every output, along each of `directions` in turn."""
 
     @abc.abstractmethod
     def reverse(
-        self,
-        point: list[Array],
-        directions: list[Slot],
-        cotangent: Slot,
-        wanted: tuple[int, ...],
-    ) -> tuple[list[Array], Int[Array, ""]]:
+        self, point: list[Array], directions: list[Slot], cotangent: Slot, wanted: tuple
+    ) -> tuple[list, Count]:
         """The gradient of `cotangent . forward(...)` in the `wanted` inputs."""
 
     def check(self, order: int, reverse: bool) -> None:
@@ -121,10 +115,8 @@ def _evaluate_member(form: _Form, *arrays: Array) -> list[Array]:
         return list(slots[_VALUE].values())
     data, point = list(slots.pop(_DATA).values()), list(slots.pop(_POINT).values())
     rules = eqx.combine(jax.tree.unflatten(form.treedef, data), form.static)
-    nonzero = lambda slot: (
-        sum_over_span(jnp.stack([(x != 0).any() for x in slot.values()]).sum()) > 0
-    )
-    needed = jnp.stack([nonzero(slot) for slot in slots.values()]).all()
+    used = lambda slot: jnp.stack([(x != 0).any() for x in slot.values()]).sum()
+    needed = jnp.stack([sum_over_span(used(slot)) > 0 for slot in slots.values()]).all()
     given = _finite([x for slot in slots.values() for x in slot.values()])
 
     cotangent = slots.pop(_COTANGENT, None)
@@ -204,11 +196,9 @@ def _transpose(cotangents: Sequence, *arrays: Any, form: _Form) -> list:
 
 
 def _batch(arrays: Sequence, axes: Sequence, *, form: _Form) -> tuple[list, list]:
+    mapped = lambda role, axis: role._replace(batched=(axis is not None, *role.batched))
     operands = [
-        (
-            role._replace(batched=(axis is not None, *role.batched)),
-            x if axis is None else jnp.moveaxis(x, axis, 0),
-        )
+        (mapped(role, axis), x if axis is None else jnp.moveaxis(x, axis, 0))
         for role, x, axis in zip(form.roles, arrays, axes, strict=True)
     ]
     size = next(len(x) for role, x in operands if role.batched[0])
@@ -216,11 +206,4 @@ def _batch(arrays: Sequence, axes: Sequence, *, form: _Form) -> tuple[list, list
     return out, [0] * len(out)
 
 
-_form_p = Primitive("implicit_ad_derivative")
-_form_p.multiple_results = True
-_form_p.def_impl(_evaluate)
-_form_p.def_abstract_eval(_abstract)
-mlir.register_lowering(_form_p, mlir.lower_fun(_evaluate, multiple_results=True))
-ad.primitive_jvps[_form_p] = _jvp
-ad.primitive_transposes[_form_p] = _transpose
-batching.primitive_batchers[_form_p] = _batch
+_form_p = primitive("derivative", _evaluate, _abstract, _jvp, _transpose, _batch)

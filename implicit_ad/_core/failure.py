@@ -13,7 +13,7 @@ from .._compile.context import quiet
 from .._compile.trees import is_inexact, is_tracer, stop_gradient
 from .._compile.unstable import unvmap_any
 from .masking import borrow, undefined_derivative
-from .results import MESSAGES, Code
+from .results import Code
 from .vectors import Flag
 
 
@@ -46,7 +46,7 @@ def raise_on(code: Int[Array, ""], tree: PyTree) -> PyTree:
     """`tree`, or an error with the message of `code` unless that is success."""
     if not is_tracer(code):
         if code != Code.success:
-            raise eqx.EquinoxRuntimeError(MESSAGES[Code(int(code))])
+            raise eqx.EquinoxRuntimeError(Code(int(code)).message)
         return tree
     # Tangents and cotangents go through `passed` as well, so that the check survives
     # in a program that returns only a derivative.
@@ -63,13 +63,11 @@ def raise_on(code: Int[Array, ""], tree: PyTree) -> PyTree:
 @jax.jit
 def _one_unless(code: Int[Array, ""]) -> Array:
     """It raises or, where Equinox is set not to, is NaN."""
-    messages = [MESSAGES[c] for c in Code]
+    messages = [c.message for c in Code]
     return eqx.branched_error_if(jnp.float32(1), code != Code.success, code, messages)
 
 
-def differentiate_if(
-    ok: Flag, fn: Callable[[PyTree], PyTree], inputs: PyTree, fallback: PyTree
-) -> PyTree:
+def differentiate_if(ok: Flag, fn: Callable, inputs: PyTree, fallback: PyTree) -> PyTree:
     """`fn(inputs)` if `ok`, and otherwise `fallback` with a NaN derivative.
 
     At every order that NaN times a zero cotangent is zero, whatever `fn` does at the

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from .._compile.unstable import weak_float
+from .._compile.trees import weak_float
 from .mistakes import wrong_kind
 from .vectors import Vector
 
@@ -125,3 +126,34 @@ def as_arrays(tree: PyTree, name: str) -> PyTree:
     if not any(x.size for x in jax.tree.leaves(arrays)):
         raise ValueError(f"`{name}` holds no numbers: it is {tree!r}.")
     return arrays
+
+
+def promote(y0: PyTree, fn: Callable[[PyTree], PyTree], *, to_complex: bool) -> PyTree:
+    """`y0`, as wide as `fn(y0)` and, if `to_complex`, complex where that is.
+
+    Weakly typed leaves, such as Python's numbers, take the precision of `fn(y0)`.
+    """
+    # A leaf that widens can widen another, so repeat until nothing changes.
+    while True:
+        leaves, treedef = jax.tree.flatten(y0)
+        shapes = jax.eval_shape(lambda y: eqx.filter(fn(y), eqx.is_inexact_array), y0)
+        outputs = jax.tree.leaves(shapes)
+        if [x.shape for x in outputs] == [x.shape for x in leaves]:
+            groups = [[x] for x in outputs]
+        else:
+            groups = [outputs] * len(leaves)
+        dtypes = [_widest(x, g, to_complex) for x, g in zip(leaves, groups, strict=True)]
+        pairs = list(zip(leaves, dtypes, strict=True))
+        widened = [jax.lax.convert_element_type(*pair) for pair in pairs]
+        y0 = jax.tree.unflatten(treedef, widened)
+        if all(x.dtype == dtype for x, dtype in pairs):
+            return y0
+
+
+def _widest(leaf: jax.Array, outputs: list, to_complex: bool) -> jnp.dtype:
+    strong = [x.dtype for x in (leaf, *outputs) if not x.weak_type] or [leaf.dtype]
+    wide = any(jnp.finfo(dtype).bits == 64 for dtype in strong)
+    kinds = [x.dtype.kind for x in (leaf, *(outputs if to_complex else ()))]
+    if "c" in kinds:
+        return jnp.dtype(jnp.complex128 if wide else jnp.complex64)
+    return jnp.dtype(jnp.float64 if wide else jnp.float32)

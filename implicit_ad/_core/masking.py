@@ -11,7 +11,7 @@ from jaxtyping import Array, PyTree
 
 from .._compile.custom_jvp import fixed_custom_jvp
 from .._compile.trees import floats, is_inexact, is_key, without_zeros
-from .._compile.unstable import Primitive, ShapedArray, ad, batching, mlir
+from .._compile.unstable import ShapedArray, ad, batching, primitive
 from .vectors import Flag
 
 
@@ -66,9 +66,8 @@ def _taint_jvp(primals: Sequence, tangents: Sequence, **params: Any) -> tuple:
 def _taint_transpose(cotangent: Any, failed: Array, *factors: Any, **_: Any) -> list:
     known = [x for x in factors if not ad.is_undefined_primal(x)]
     wanted = lambda x: ad.is_undefined_primal(x) and not isinstance(cotangent, ad.Zero)
-    return [None] + [
-        taint(failed, [cotangent, *known], x.aval) if wanted(x) else None for x in factors
-    ]
+    pulled = lambda x: taint(failed, [cotangent, *known], x.aval)
+    return [None] + [pulled(x) if wanted(x) else None for x in factors]
 
 
 def _taint_batch(args: Sequence, axes: Sequence, *, shape: tuple, dtype: Any) -> tuple:
@@ -78,13 +77,9 @@ def _taint_batch(args: Sequence, axes: Sequence, *, shape: tuple, dtype: Any) ->
     return _taint_p.bind(*args, shape=(size, *shape), dtype=dtype), 0
 
 
-_taint_p = Primitive("implicit_ad_taint")
-_taint_p.def_impl(_taint)
-_taint_p.def_abstract_eval(lambda *_, shape, dtype: ShapedArray(shape, dtype))
-mlir.register_lowering(_taint_p, mlir.lower_fun(_taint, multiple_results=False))
-ad.primitive_jvps[_taint_p] = _taint_jvp
-ad.primitive_transposes[_taint_p] = _taint_transpose
-batching.primitive_batchers[_taint_p] = _taint_batch
+_taint_type = lambda *_, shape, dtype: ShapedArray(shape, dtype)
+_taint_rules = _taint_jvp, _taint_transpose, _taint_batch
+_taint_p = primitive("taint", _taint, _taint_type, *_taint_rules, many=False)
 
 
 def borrow(ok: Flag, tree: PyTree) -> PyTree:
@@ -115,10 +110,5 @@ def _borrow_batch(args: Sequence, axes: Sequence) -> tuple:
     return _borrow_p.bind(ok.any(), *arrays), array_axes
 
 
-_borrow_p = Primitive("implicit_ad_borrow")
-_borrow_p.multiple_results = True
-_borrow_p.def_impl(lambda ok, *arrays: arrays)
-_borrow_p.def_abstract_eval(lambda ok, *arrays: arrays)
-mlir.register_lowering(_borrow_p, lambda ctx, ok, *arrays: arrays)
-ad.primitive_jvps[_borrow_p] = lambda xs, ts: (_borrow_p.bind(*xs), ts[1:])
-batching.primitive_batchers[_borrow_p] = _borrow_batch
+_same, _borrow_jvp = lambda ok, *xs: xs, lambda xs, ts: (_borrow_p.bind(*xs), ts[1:])
+_borrow_p: Any = primitive("borrow", _same, _same, _borrow_jvp, None, _borrow_batch)

@@ -1,8 +1,10 @@
-"""Messages for the likeliest mistakes in a call."""
+"""Messages for the likeliest mistakes in a call, and for a missing extra."""
 
 import contextlib
+import importlib
 import inspect
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 
@@ -47,3 +49,17 @@ def _accepts(fn: Callable, arguments: tuple) -> bool:
     except ValueError:  # It has no signature to go by.
         pass
     return True
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import `module`, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name is not None and error.name.split(".")[0] != module.split(".")[0]:
+            raise
+        raise ModuleNotFoundError(
+            f"This feature needs {module}, which the `{extra}` extra installs: "
+            f'implicit_ad[{extra}], or `pip install ".[{extra}]"` in a clone.',
+            name=module,
+        ) from None

@@ -9,168 +9,142 @@ import numpy as np
 import wadler_lindig
 from jaxtyping import Array, Int
 
-
-class Code(enum.IntEnum):
-    """Each has a message below. `success` is zero."""
-
-    success = 0
-    nonfinite_start = enum.auto()
-    max_steps = enum.auto()
-    stalled = enum.auto()
-    diverged = enum.auto()
-    not_a_solution = enum.auto()
-    linear_solve_failed = enum.auto()
-    primal_failed = enum.auto()
-    singular_derivative = enum.auto()
-    unconverged_derivative = enum.auto()
-    bad_settings = enum.auto()
-    bad_bounds = enum.auto()
-    no_sign_change = enum.auto()
-    external_raised = enum.auto()
-    bad_times = enum.auto()
-    ode_nonfinite_start = enum.auto()
-    ode_max_steps = enum.auto()
-    step_underflow = enum.auto()
-    fixed_step_failed = enum.auto()
-    nonfinite_derivative = enum.auto()
-    bad_mass = enum.auto()
-    high_index = enum.auto()
-    inconsistent_start = enum.auto()
-    events_pile_up = enum.auto()
-    no_steady_state = enum.auto()
-    sensitivity_unsettled = enum.auto()
-    backsolve_lost = enum.auto()
-    backward_solve_failed = enum.auto()
-
-
 _KRYLOV_ADVICE = (
     "With `Krylov`, give it a `preconditioner` or more `max_steps`; if the Jacobian is "
-    "sparse, install the `sparse` extra or pass `SparseLU`. With `SparseLU`, check "
-    "that a given `sparsity` pattern misses no entry."
+    "sparse, pass `SparseLU`, and check that any `sparsity` pattern misses no entry."
 )
 
-MESSAGES = {
-    Code.success: "The solve succeeded.",
-    Code.nonfinite_start: (
+
+class Code(enum.IntEnum):
+    """Each is written as its `message`, and numbered in turn. `success` is zero."""
+
+    message: str
+
+    def __new__(cls, message: Any) -> "Code":
+        code = int.__new__(cls, len(cls.__members__))
+        code._value_, code.message = int(code), message
+        return code
+
+    success = "The solve succeeded."
+    nonfinite_start = (
         "The initial guess `y0`, or `fn` there, is not finite (NaN or infinite). Check "
         "`y0`, `args` and any solve inside `fn`, and start inside the domain of `fn`."
-    ),
-    Code.max_steps: (
+    )
+    max_steps = (
         "The solver did not converge within `max_steps` steps. Try a better `y0`, more "
         "`max_steps` or looser tolerances, and check that a solution exists."
-    ),
-    Code.stalled: (
+    )
+    stalled = (
         "The solver did not converge: it stalled at a point that is not a solution. "
         "There may be no root or minimum near `y0`. Try another `y0` or another solver."
-    ),
-    Code.diverged: (
+    )
+    diverged = (
         "The solver did not converge: its iterates diverged or became non-finite. Check "
         "that a solution exists, and try another `y0` or another solver."
-    ),
-    Code.not_a_solution: (
+    )
+    not_a_solution = (
         "The solver did not converge: it stopped at a point that fails the problem's "
         "own condition. Try tighter tolerances, another `y0` or another solver."
-    ),
-    Code.linear_solve_failed: (
+    )
+    linear_solve_failed = (
         "A linear solve with the Jacobian failed: it is singular, or an iterative "
         f"solver stalled. Try another `y0` or `linear_solver`. {_KRYLOV_ADVICE}"
-    ),
-    Code.primal_failed: (
+    )
+    primal_failed = (
         "The solve failed: `success(residual)` is false after `fn_primal`. Try more "
         "steps or a better start there, or `throw=False` to get a NaN derivative."
-    ),
-    Code.singular_derivative: (
+    )
+    singular_derivative = (
         "The derivative does not exist: the Jacobian is singular or not finite at the "
         "solution, so the solution is not locally unique and smooth. Remove redundant "
         "unknowns or equations, or regularise; for dynamics with conserved quantities, "
         "use `steady_state`."
-    ),
-    Code.unconverged_derivative: (
+    )
+    unconverged_derivative = (
         "The linear solve for the derivative did not converge, and the Jacobian may be "
         "singular. For a minimum or a fit, try float64, or unknowns that are less "
         f"correlated. Otherwise try another `linear_solver`. {_KRYLOV_ADVICE}"
-    ),
-    Code.bad_settings: (
+    )
+    bad_settings = (
         "A setting is out of range. Use tolerances that are not negative, and a `dt`, "
         "`dt0` and `dtmax` that are positive."
-    ),
-    Code.bad_bounds: (
+    )
+    bad_bounds = (
         "The `bounds` leave no room: a lower bound is above its upper bound, or one is "
         "NaN. Pass them as `(lower, upper)`."
-    ),
-    Code.no_sign_change: (
+    )
+    no_sign_change = (
         "The `bounds` do not bracket a root: they must be finite, and `fn` must change "
         "sign between them. Try other `bounds`, or a solver that needs no bracket."
-    ),
-    Code.external_raised: (
+    )
+    external_raised = (
         "The `External` solver raised an exception, or returned something that is not "
         "like `y0`. Try calling it directly; with `throw=False` its error is logged."
-    ),
-    Code.bad_times: (
+    )
+    bad_times = (
         "`ts` must be finite (no NaN) and sorted, increasing or decreasing, with `t0` "
         "at or before its first entry; `jumps` must not be NaN. Check and sort them."
-    ),
-    Code.ode_nonfinite_start: (
+    )
+    ode_nonfinite_start = (
         "`y0`, or the field there, is not finite (NaN or infinite). Check `y0`, `args` "
         "and any solve inside the field."
-    ),
-    Code.ode_max_steps: (
+    )
+    ode_max_steps = (
         "The solve did not reach the last time within `max_steps` steps. Raise "
         "`max_steps` or loosen the tolerances. If the problem is stiff, use `Rodas5P`; "
         "check too that the solution does not blow up. If only a derivative fails, the "
         "field may have many kinks (as with ReLU): use a smooth one, or "
         "`DiscreteAdjoint(error_control=False)`."
-    ),
-    Code.step_underflow: (
+    )
+    step_underflow = (
         "The step size fell below the precision of the time: the solution blows up, or "
         "the field is not finite or not smooth there, or a linear solve keeps failing. "
         "Check the field and `args`; try looser tolerances, float64, or declaring "
         f"`jumps`. {_KRYLOV_ADVICE}"
-    ),
-    Code.fixed_step_failed: (
+    )
+    fixed_step_failed = (
         "A step of fixed size gave a non-finite state, or its implicit stage did not "
         "converge. Try a smaller `dt`, or leave `dt` out for adaptive steps."
-    ),
-    Code.nonfinite_derivative: (
+    )
+    nonfinite_derivative = (
         "The derivative of the solve is not finite: the field is not differentiable "
         "somewhere on the trajectory, or the sensitivity overflows, or a linear solve "
         "failed. Check for square roots, powers or norms at zero, or try a shorter span."
-    ),
-    Code.bad_mass: (
+    )
+    bad_mass = (
         "The mass matrix is singular or not finite, and this stepper or adjoint needs a "
         "regular one. For a DAE, use `Rodas5P` or `Radau5`, with `DiscreteAdjoint`."
-    ),
-    Code.high_index: (
+    )
+    high_index = (
         "The DAE is not of index 1: its constraints do not determine its algebraic "
         "variables. Differentiate the constraints to reduce the index, or try another "
         "guess for those variables in `y0`."
-    ),
-    Code.inconsistent_start: (
+    )
+    inconsistent_start = (
         "No consistent start was found for the DAE. Try a better guess for the algebraic "
         "variables in `y0`, and check that the constraints have a solution."
-    ),
-    Code.events_pile_up: (
+    )
+    events_pile_up = (
         "Events pile up without end (Zeno behaviour or chattering). Add an event that "
         "ends the solve, or try a `reset` that moves the state away from the condition."
-    ),
-    Code.no_steady_state: (
+    )
+    no_steady_state = (
         "The dynamics did not settle to a steady state within `max_steps` steps. Check "
         "that they do not oscillate or drift, or raise `max_steps`."
-    ),
-    Code.sensitivity_unsettled: (
+    )
+    sensitivity_unsettled = (
         "The derivative of the steady state did not settle within `max_steps` steps. "
         "Check that nearby trajectories settle too, or raise `max_steps`."
-    ),
-    Code.backsolve_lost: (
+    )
+    backsolve_lost = (
         "The backward solve lost the forward trajectory, as it does when the dynamics "
         "are stiff or dissipative. Use `DiscreteAdjoint` or `InterpolatingAdjoint`."
-    ),
-    Code.backward_solve_failed: (
+    )
+    backward_solve_failed = (
         "The adjoint's backward solve failed; a backsolve may have lost the forward "
         "trajectory. Raise its `max_steps`, try another `solver` for it, or use "
         "`DiscreteAdjoint`."
-    ),
-}
+    )
 
 
 class Result(eqx.Module):
@@ -184,17 +158,16 @@ class Result(eqx.Module):
     @property
     def name(self) -> Any:
         """A short identifier, such as `"success"` or `"max_steps"`."""
-        return self._look_up({code: code.name for code in Code})
+        return self._look_up([code.name for code in Code])
 
     @property
     def message(self) -> Any:
         """The cause, and what to try."""
-        return self._look_up(MESSAGES)
+        return self._look_up([code.message for code in Code])
 
-    def _look_up(self, table: dict[Code, str]) -> Any:
-        texts = np.array([table[code] for code in Code], dtype=object)
+    def _look_up(self, texts: list[str]) -> Any:
         code = self.code.tolist() if hasattr(self.code, "tolist") else self.code
-        return np.asarray(texts[np.asarray(code)], dtype=object).tolist()
+        return np.asarray(np.array(texts, object)[np.asarray(code)], object).tolist()
 
     def __repr__(self) -> str:
         try:

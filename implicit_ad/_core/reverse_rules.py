@@ -55,7 +55,7 @@ class _ByReverseMode(Derivatives):
         return lambda x: _inner([last[i] for i in moved], _gradient(form, x, moved))
 
     def reverse(
-        self, point: list[Array], directions: list[Slot], cotangent: Slot, wanted: tuple
+        self, point: list, directions: list, cotangent: Slot, wanted: Any
     ) -> tuple:
         return _gradient(self._form(directions, cotangent), point, wanted), jnp.int32(0)
 

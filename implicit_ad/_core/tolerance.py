@@ -21,9 +21,7 @@ class Tolerance(eqx.Module):
     valid: Flag
 
     @classmethod
-    def of(
-        cls, solver: Any, layout: Layout, defaults: dict[str, tuple[float, float]]
-    ) -> "Tolerance":
+    def of(cls, solver: Any, layout: Layout, defaults: dict[str, tuple]) -> "Tolerance":
         """From `solver.rtol` and `solver.atol`. One that is `None` is taken from
         `defaults["float32"]` or `defaults["float64"]`, each `(rtol, atol)`."""
         rtol: Any

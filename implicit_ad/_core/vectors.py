@@ -1,19 +1,22 @@
-"""Reductions over a solver's vectors. Every one that steers a solve goes through here."""
+"""A solver's vectors. Every reduction that steers a solve goes through here."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Inexact
+from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._compile.devices import max_over_span, place_in_span, sum_over_span
 
 Vector = Inexact[Array, " n"]
 Scalar = Float[Array, ""]
 Flag = Bool[Array, ""]
+Count = Int[Array, ""]
+Mask = Bool[Array, " n"]
+Matrix = Inexact[Array, "n n"]
 
 _MAX_FUSED_PRODUCT = 2048
 
@@ -44,9 +47,7 @@ def maxima(*vectors: Any) -> list[Scalar]:
 
 
 def _reduce_together(vectors: list[Array], combine: Callable) -> list[Array]:
-    def both(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
-        return list(map(combine, a, b))
-
+    both = lambda a, b: list(map(combine, a, b))
     zeros = [np.zeros((), x.dtype) for x in vectors]
     return jax.lax.reduce(vectors, zeros, both, (0,))
 
@@ -54,8 +55,11 @@ def _reduce_together(vectors: list[Array], combine: Callable) -> list[Array]:
 def max_norm(x: Vector) -> Scalar:
     """The largest magnitude, or NaN if any entry is."""
     # On the CPU, XLA's maximum of a large array skips NaN. Its sum does not.
-    total = dot(x, x) if _is_long(x) else sum_over_span(jnp.sum(jnp.abs(x)))
-    return jnp.where(jnp.isnan(total), jnp.nan, _largest(x))
+    if x.ndim == 1 and x.size > _MAX_FUSED_PRODUCT and x.dtype.kind == "f":
+        total, largest = dot(x, x), jnp.maximum(jnp.max(x), -jnp.min(x))
+    else:
+        total, largest = sum_over_span(jnp.sum(jnp.abs(x))), jnp.abs(x).max(initial=0)
+    return jnp.where(jnp.isnan(total), jnp.nan, max_over_span(largest))
 
 
 def norm(x: Vector) -> Scalar:
@@ -68,17 +72,6 @@ def length(x: Vector, largest: Scalar | None = None) -> Scalar:
     largest = maxima(x)[0] if largest is None else largest
     unit = jnp.where((largest > 0) & (largest < jnp.inf), largest, 1)
     return unit * norm(x / unit)
-
-
-def _is_long(x: Vector) -> bool:
-    """A library reduces such a vector, which must first be written out in full."""
-    return x.ndim == 1 and x.size > _MAX_FUSED_PRODUCT and x.dtype.kind == "f"
-
-
-def _largest(x: Vector) -> Scalar:
-    if _is_long(x):
-        return max_over_span(jnp.maximum(jnp.max(x), -jnp.min(x)))
-    return max_over_span(jnp.max(jnp.abs(x), initial=0))
 
 
 def rms(x: Vector) -> Scalar:
@@ -105,11 +98,6 @@ def nonzero_or_one(x: Array) -> Array:
     return jnp.where(x == 0, 1, x)
 
 
-def diagonal(matrix: Array) -> Vector:
-    """That of a square matrix, as one slice."""
-    return matrix.ravel()[:: len(matrix) + 1]
-
-
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` for vectors and matrices, at full precision on every device.
 
@@ -119,3 +107,21 @@ def matmul(a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision="highest")
     columns = (None,) * (b.ndim - 1)
     return jnp.sum(a[..., *columns] * b[(None,) * (a.ndim - 1)], axis=a.ndim - 1)
+
+
+def noise(like: Array, seed: Any) -> Array:
+    """A probe: a fixed hash, of either sign and of size 0.5 to 1.5, in each entry."""
+    unsigned = lambda x: jnp.asarray(x).astype(jnp.uint32)
+    bits = jnp.arange(like.size, dtype=jnp.uint32)
+    bits += unsigned(place_in_span()[0]) * jnp.uint32(like.size)
+    bits += (unsigned(seed) + 1) * jnp.uint32(0x9E3779B9)
+    for multiplier in (0x7FEB352D, 0x846CA68B):
+        bits = (bits ^ (bits >> 16)) * jnp.uint32(multiplier)
+    uniform = (bits >> 8).astype(jnp.float32) / 2**23 - 1
+    signed = uniform + jnp.where(uniform < 0, -0.5, 0.5).astype(jnp.float32)
+    return jnp.zeros_like(like) + signed.reshape(like.shape).astype(like.dtype)
+
+
+def irregular(like: Array) -> Array:
+    """Numbers between a half and one, in no pattern that a stencil would cancel."""
+    return 0.25 + jnp.abs(noise(like, 0)) / 2

@@ -17,7 +17,7 @@ from .._compile.trees import is_tracer
 from .._core.display import subplots, table
 from .._core.layout import Layout, as_arrays
 from .._core.vectors import Flag, Vector, all_finite, dot, length, matmul, nonzero_or_one
-from .._linear.products import map_products
+from .._linear.backend import map_products
 from .._nonlinear.flatten import flatten, output_and_aux
 from .._nonlinear.problem import Fit
 
@@ -25,7 +25,7 @@ _BAD_SIGMA = (
     "`sigma` must be positive and finite: it is the standard deviation of the data."
 )
 _NOT_FINITE = (
-    "The residuals or their Jacobian are not finite at `y`, so it has no standard errors. "
+    "The residuals or their Jacobian are not finite at `y`, so it has no errors. "
     "Pass the `value` of a fit that is `ok`. A solve inside `fn` that fails gives NaN."
 )
 
@@ -37,8 +37,8 @@ class Uncertainty(eqx.Module):
         value: The fit.
         standard_errors: Like `value`. Those of a complex unknown's two parts are the two
             parts of one number.
-        covariance: Over the raveled leaves in turn, a complex leaf's real parts first. The
-            row and the column of an unknown that is not determined are infinite.
+        covariance: Over the raveled leaves in turn, a complex leaf's real parts first.
+            The row and the column of an unknown that is not determined are infinite.
     """
 
     value: PyTree
@@ -55,7 +55,7 @@ class Uncertainty(eqx.Module):
         return table(("Unknown", "value", "standard error", "relative"), rows)
 
     def plot(self) -> Any:
-        """A Matplotlib figure of the relative errors and the correlations (`plot` extra)."""
+        """A Matplotlib figure of relative errors and correlations (the `plot` extra)."""
         if np.ndim(self.covariance) != 2:
             raise ValueError("`plot` shows one fit. Take a member of the batch first.")
         names, _, errors, shares = self._columns()
@@ -136,7 +136,7 @@ def uncertainty(
     m, n = misfit.program.shape[0].size, layout.size
     if m < n + (sigma is None):
         raise ValueError(
-            f"{m} residuals cannot give the errors of {n} unknowns. That takes at least as "
+            f"{m} residuals cannot give the errors of {n} unknowns. That takes as "
             "many with `sigma`, and more without. Add data, or hold some unknowns fixed."
         )
     if sigma is not None:
@@ -154,7 +154,7 @@ def uncertainty(
 
 
 def _unless(bad: Flag, message: str, tree: PyTree) -> PyTree:
-    """`tree`, or an error. At an outer solver's trial point, NaN takes the error's place."""
+    """`tree`, or an error. At an outer solver's trial point it is NaN instead."""
     if quiet.value:
         return jax.tree.map(lambda x: jnp.where(bad, jnp.nan, x), tree)
     if is_tracer(bad):

@@ -12,14 +12,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Inexact, PyTree
 
 from .._compile.devices import with_plain_arrays
+from .._compile.jaxprs import equations
 from .._core.layout import Layout
 from .._core.vectors import Flag, Vector, matmul
-from .products import map_products
 
 Matvec = Callable[[Vector], Vector]
 
 # The relative residual of a solve whose result need only be of the right size.
 ROUGH = 0.03
+# The intermediate arrays of the products made at once hold at most this many numbers.
+_MAX_ENTRIES, _ALWAYS_AT_ONCE = 2**27, 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,14 +67,10 @@ class Operator:
         value, matvec = jax.linearize(fn, y)
         return value, cls(matvec, y, (y,))
 
-    @classmethod
-    def of_matrix(cls, matrix: Array, y: Vector) -> "Operator":
-        """A dense matrix that was formed at `y`."""
-        return cls(lambda v: matmul(matrix, v), y, (y,), matrix)
-
     def formed(self) -> "Operator":
-        """The same Jacobian as a dense matrix, whose products do not call `fn`."""
-        return Operator.of_matrix(self.matrix(), self.like)
+        """The same as a dense matrix, whose products do not call `fn`."""
+        matrix = self.matrix()
+        return Operator(lambda v: matmul(matrix, v), self.like, self.point, matrix)
 
     def matrix(self) -> Inexact[Array, "n n"]:
         """The dense matrix, by forward mode as in `jax.jacfwd`."""
@@ -124,24 +122,18 @@ class Backend(eqx.Module):
     def solve_at_root(
         self, factors: Factors, matvec: Matvec, test: Vector, b: Vector, transpose: bool
     ) -> tuple[Vector, Vector, Flag]:
-        """For a derivative: a rough solution for `test`, the solution for `b`, and whether
-        that can be trusted. An iterative solver makes both at one place in the program."""
-        z, _ = self.solve(factors, matvec, test, transpose=transpose, rtol=ROUGH)
-        return z, *self.solve(factors, matvec, b, transpose=transpose)
+        """A rough solution for `test`, a derivative's for `b`, and whether that can be
+        trusted. An iterative solver makes both at one place in the program."""
+        z, _ = self.solve(factors, matvec, test, transpose, ROUGH)
+        return z, *self.solve(factors, matvec, b, transpose, None)
 
     @abc.abstractmethod
     def solve(
-        self,
-        factors: Factors,
-        matvec: Matvec,
-        b: Vector,
-        *,
-        transpose: bool = False,
-        rtol: Any = None,
+        self, factors: Factors, matvec: Matvec, b: Vector, transpose: bool, rtol: Any
     ) -> tuple[Vector, Flag]:
         """`x` such that `matvec(x) = b`, and whether the solve converged.
 
-        With `transpose`, `matvec` is the transpose of what was factorised. `rtol`
+        With `transpose`, `matvec` is the transpose of what was factorised. An `rtol`
         permits an iterative solver a looser residual than its own. A direct solver
         may ignore `matvec`, and so solves with the matrix that it factorised.
         """
@@ -154,7 +146,7 @@ def linear_solve(backend: Backend, factors: Factors, matvec: Matvec, b: Vector) 
     """
 
     def solve(matvec: Matvec, b: Vector, transpose: bool) -> Vector:
-        x, ok = backend.solve(factors, matvec, b, transpose=transpose)
+        x, ok = backend.solve(factors, matvec, b, transpose, None)
         return jnp.where(ok, x, jnp.nan)
 
     return differentiable_solve(solve, matvec, b)
@@ -164,3 +156,21 @@ def differentiable_solve(solve: Callable, matvec: Matvec, b: Vector) -> Vector:
     """`solve(matvec, b, False)`, whose derivatives call `solve` too."""
     forward, backward = (functools.partial(solve, transpose=t) for t in (False, True))
     return jax.lax.custom_linear_solve(with_plain_arrays(matvec, b), b, forward, backward)
+
+
+def map_products(matvec: Callable, vectors: Inexact[Array, "k n"]) -> Array:
+    """`vmap(matvec)(vectors)`, in pieces if the intermediate arrays are large.
+
+    Those of a function over all pairs of n unknowns would hold n^3 numbers in all.
+    """
+    if len(vectors) > _ALWAYS_AT_ONCE:
+        each = _entries(matvec, vectors[:3]) - _entries(matvec, vectors[:2])
+        if each * len(vectors) > _MAX_ENTRIES:
+            return jax.lax.map(matvec, vectors, batch_size=max(1, _MAX_ENTRIES // each))
+    return jax.vmap(matvec)(vectors)
+
+
+def _entries(matvec: Callable, vectors: Array) -> int:
+    jaxpr = jax.make_jaxpr(jax.vmap(matvec))(vectors)
+    outputs = (v.aval for eqn in equations(jaxpr) for v in eqn.outvars)
+    return sum(getattr(x, "size", 0) for x in outputs)

@@ -1,34 +1,32 @@
 """From the user's `linear_solver`, which may be `None`, to a backend."""
 
-import importlib.util
+import dataclasses
 from typing import Any
 
+import jax
 import lineax as lx
 
 from .._compile.context import portable, spanned
+from .._compile.tracing import trace
 from .._core.mistakes import wrong_kind
 from .backend import Backend, System
-from .dense import DenseLU, Elimination
+from .dense import DenseLU, Elimination, Inverse
 from .hybrid import Hybrid
-from .inverse import MAX_INVERSE, Inverse
 from .krylov import Iterative, Krylov
 from .lineax_solver import Lineax, is_matrix_free
-from .placement import near_host, on_many_devices
-from .sparse.detection import Limits, detect
+from .refinement import Refined
+from .sparse.detection import Limit, Undetectable, detect
 from .sparse.pattern import Pattern
-from .sparse.skeleton import Undetectable
 from .sparse.solver import Sparse, SparseLU, pattern_for
 
-_MAX_TINY = 8
-_MAX_DENSE = 256
-_MAX_DENSE_STEPPER = 2048
-_MAX_HYBRID = 8192
+# The most unknowns for each backend. `benchmarks/thresholds.py` times the small ones.
+_MAX_TINY, _MAX_INVERSE, _MAX_DENSE, _MAX_DENSE_STEPPER = 8, 32, 256, 2048
+_MAX_HYBRID, _MAX_SPARSE = 8192, 300_000
 _MAX_DENSE_BYTES = 2 * 2**30
-
-_MAX_SPARSE = 300_000
-_DETECTION = Limits(memory=1.5e9, paths=512, inner_product=16)
-_MAX_PRODUCTS = 64
-_MAX_SEPARATOR = 1500
+# A sparse Jacobian takes few products to find, and its factors have a small dense block.
+_MAX_PRODUCTS, _MAX_SEPARATOR = 64, 1500
+# With wider matrix products, as in a network's layer, Krylov's are the cheaper.
+_MAX_TERMS = 16
 
 
 def choose(linear_solver: Any, system: System) -> Backend:
@@ -58,27 +56,37 @@ def _automatic(system: System) -> Backend:
     n = system.y.size
     if n <= _MAX_DENSE and not spanned.value:
         return _dense(system)
-    if spanned.value or on_many_devices(system):
+    if spanned.value or _on_many_devices(system):
         return Iterative.of(Krylov(), system)
     if (pattern := _worthwhile_pattern(system)) is not None:
         return Sparse.of(pattern, system, elsewhere=_matrix_free(system))
-    if system.stepper:
-        # A step solves many times with one matrix, and is retried shorter if that fails.
-        return (
-            _dense(system) if n <= _MAX_DENSE_STEPPER else Iterative.of(Krylov(), system)
-        )
-    return _matrix_free(system)
+    # A step solves many times with one matrix, and is retried shorter if that fails.
+    if system.stepper and n <= _MAX_DENSE_STEPPER:
+        return _dense(system)
+    return Iterative.of(Krylov(), system) if system.stepper else _matrix_free(system)
+
+
+def refined(backend: Backend) -> Backend:
+    """`backend`, with iterative refinement wherever it forms the matrix."""
+    if isinstance(backend, Hybrid):
+        return dataclasses.replace(backend, reserve=refined(backend.reserve))
+    return Refined(backend.name, backend) if backend.dense else backend
+
+
+def _on_many_devices(system: System) -> bool:
+    """Whether the unknowns, or an array that `fn` reads, lie on a mesh of devices."""
+    arrays = [system.y, *trace(lambda _, y: system.fn(y), None, system.y).consts]
+    meshes = [jax.typeof(x).sharding.mesh for x in arrays]
+    return any(mesh.size > 1 for mesh in [jax.sharding.get_abstract_mesh(), *meshes])
 
 
 def _worthwhile_pattern(system: System) -> Pattern | None:
     """The Jacobian's pattern, if a sparse factorisation is available and cheap."""
-    if system.y.size > _MAX_SPARSE or not near_host():
+    if system.y.size > _MAX_SPARSE or jax.default_backend() != "cpu" or portable.value:
         return None
     try:
-        if importlib.util.find_spec("asdex") is None:
-            return None
-        pattern = detect(system, _DETECTION)
-    except (ImportError, Undetectable):
+        pattern = detect(system, Limit(4 * _MAX_PRODUCTS * system.y.size, _MAX_TERMS))
+    except Undetectable:
         return None
     if pattern.matrix.nnz > _MAX_PRODUCTS * pattern.size:
         return None
@@ -93,7 +101,7 @@ def _matrix_free(system: System) -> Backend:
 
 
 def _dense(system: System) -> Backend:
-    if system.stepper and system.y.size <= MAX_INVERSE:
+    if system.stepper and system.y.size <= _MAX_INVERSE:
         return Inverse("tiny" if system.y.size <= _MAX_TINY else "dense", stepper=True)
     if system.y.size <= _MAX_TINY or portable.value:
         return Elimination(stepper=system.stepper)

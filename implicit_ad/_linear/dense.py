@@ -1,25 +1,39 @@
 """Dense factorisations, scaled so that the units of the problem do not matter."""
 
 import abc
+import functools
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, Inexact
+from jaxtyping import Array
 
 from .._compile.calls import in_turn
 from .._compile.trees import select
-from .._core.vectors import Flag, Vector, matmul, maxima, nonzero_or_one
+from .._core.vectors import Flag, Matrix, Vector, matmul, maxima, nonzero_or_one
 from .backend import Backend, Factors, Matvec, Operator
-from .inverse import gauss_jordan
-
-Matrix = Inexact[Array, "n n"]
 
 # A pivot of the scaled matrix below this many rounding errors is taken to be zero.
 _SINGULAR_PIVOT = 4
 _MAX_WRITTEN_OUT = 3
+_IN_RANGE: Any = {"keepdims": False, "allow_negative_indices": False}
+
+
+class Inverse(Backend):
+    """For a stepper, which solves many times with a small matrix. A product with the
+    inverse costs a fraction of two triangular solves, and fits one kernel."""
+
+    name: str = eqx.field(static=True)  # type: ignore[misc]
+    dense = True
+
+    def factorise(self, operator: Operator) -> Factors:
+        return Factors(gauss_jordan(operator.matrix()), jnp.array(False))
+
+    def solve(self, factors: Factors, _: Any, b: Vector, transpose: bool, __: Any) -> Any:
+        return matmul(b, factors.data if transpose else factors.data.T), jnp.array(True)
 
 
 class Equilibrated(Backend):
@@ -40,22 +54,15 @@ class Equilibrated(Backend):
         rows = 1 / nonzero_or_one(jnp.abs(matrix).max(axis=1))
         matrix = matrix * rows[:, None].astype(matrix.dtype)
         columns = 1 / nonzero_or_one(jnp.abs(matrix).max(axis=0))
-        decomposition, pivots = self.decompose(
-            matrix * columns[None, :].astype(matrix.dtype)
-        )
+        matrix = matrix * columns[None].astype(matrix.dtype)
+        decomposition, pivots = self.decompose(matrix)
         floor = _SINGULAR_PIVOT * jnp.finfo(rows.dtype).eps * rows.size**0.5
         singular = maxima(1 / pivots)[0] * floor >= 1
         scales = rows.astype(matrix.dtype), columns.astype(matrix.dtype)
         return Factors((decomposition, *scales), singular)
 
     def solve(
-        self,
-        factors: Factors,
-        matvec: Matvec,
-        b: Vector,
-        *,
-        transpose: bool = False,
-        rtol: Any = None,
+        self, factors: Factors, matvec: Matvec, b: Vector, transpose: bool, rtol: Any
     ) -> tuple[Vector, Flag]:
         decomposition, rows, columns = factors.data
         before, after = (columns, rows) if transpose else (rows, columns)
@@ -69,9 +76,8 @@ class Elimination(Equilibrated):
     name = "tiny"
 
     def decompose(self, matrix: Matrix) -> tuple[Any, Vector]:
-        inverse = (_written_out if len(matrix) <= _MAX_WRITTEN_OUT else gauss_jordan)(
-            matrix
-        )
+        small = len(matrix) <= _MAX_WRITTEN_OUT
+        inverse = _written_out(matrix) if small else gauss_jordan(matrix)
         # The reciprocal of each pivot is among the sizes of the inverse's rows.
         return inverse, 1 / jnp.abs(inverse).max(axis=1)
 
@@ -107,19 +113,35 @@ def _substitute_transposed(lu: Matrix, b: Vector) -> Vector:
 
 def _written_out(matrix: Matrix) -> Matrix:
     """The inverse, entry by entry, so that a batch is a few long vectors."""
-    identity = np.eye(len(matrix), dtype=matrix.dtype)
-    rows = [
-        [*jnp.unstack(row), *unit]
-        for row, unit in zip(jnp.unstack(matrix), identity, strict=True)
-    ]
+    pairs = zip(jnp.unstack(matrix), np.eye(len(matrix), dtype=matrix.dtype), strict=True)
+    rows = [[*jnp.unstack(row), *unit] for row, unit in pairs]
+    less = lambda row, pivot: [row[j + 1] - row[0] * p for j, p in enumerate(pivot)]
     for k in range(len(rows)):
         for i in range(k + 1, len(rows)):
             swap = jnp.abs(rows[i][0]) > jnp.abs(rows[k][0])
             rows[k], rows[i] = select(swap, (rows[i], rows[k]), (rows[k], rows[i]))
         unit = 1 / rows[k][0]
         pivot = [unit * x for x in rows[k][1:]]
-        less = lambda row, pivot: [
-            x - row[0] * p for x, p in zip(row[1:], pivot, strict=True)
-        ]
         rows = [pivot if i == k else less(row, pivot) for i, row in enumerate(rows)]
     return jnp.array(rows)
+
+
+def gauss_jordan(matrix: Array) -> Array:
+    """The inverse, by elimination with partial pivoting. No row moves until the end."""
+    index = jnp.arange(len(matrix), dtype=jnp.int32)
+
+    line = functools.partial(jax.lax.dynamic_index_in_dim, **_IN_RANGE)
+
+    def eliminate(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        a, turns = state
+        column = line(a, k, axis=1)
+        p = jax.lax.argmax(jnp.where(turns < 0, jnp.abs(column), -1), 0, jnp.int32)
+        row = jnp.where(index == k, 1, line(a, p)) / line(column, p)
+        rest = jnp.where((index == k)[None], 0, a) - column[:, None] * row[None]
+        chosen = index == p
+        return jnp.where(chosen[:, None], row[None], rest), jnp.where(chosen, k, turns)
+
+    start = matrix, jnp.full_like(index, -1)
+    a, turns = jax.lax.fori_loop(np.int32(0), np.int32(len(matrix)), eliminate, start)
+    pivots = jnp.sum(jnp.where(turns[None] == index[:, None], index[None], 0), axis=1)
+    return a[pivots][:, turns]

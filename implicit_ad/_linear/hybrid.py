@@ -33,24 +33,17 @@ class Hybrid(Backend):
     def of(cls, system: System, reserve: Backend) -> "Hybrid":
         steps = max(_MIN_STEPS, system.y.size // _UNKNOWNS_PER_STEP)
         strict = dataclasses.replace(system, lenient=False)
-        return cls(
-            Iterative.of(Krylov(max_steps=steps), strict), reserve, stepper=system.stepper
-        )
+        iterative = Iterative.of(Krylov(max_steps=steps), strict)
+        return cls(iterative, reserve, stepper=system.stepper)
 
     def factorise(self, operator: Operator) -> Factors:
         return self.iterative.factorise(operator)
 
     def solve(
-        self,
-        factors: Factors,
-        matvec: Matvec,
-        b: Vector,
-        *,
-        transpose: bool = False,
-        rtol: Any = None,
+        self, factors: Factors, matvec: Matvec, b: Vector, transpose: bool, rtol: Any
     ) -> tuple[Vector, Flag]:
-        x, ok = self.iterative.solve(factors, matvec, b, transpose=transpose, rtol=rtol)
-        xs, ok = self._redone(~ok & ~factors.singular, matvec, x[None], ok, b[None])
+        x, ok = self.iterative.solve(factors, matvec, b, transpose, rtol)
+        xs, ok = self._redone(matvec, ~ok & ~factors.singular, x[None], ok, b[None])
         return xs[0], ok
 
     def solve_at_root(
@@ -59,20 +52,18 @@ class Hybrid(Backend):
         steps = self.iterative.max_steps
         xs, ok, gain = self.iterative.probed(factors, matvec, test, b, transpose, steps)
         ok &= gain < _MAX_CONDITION[gain.dtype.name]
-        xs, ok = self._redone(
-            ~ok & ~factors.singular, matvec, xs, ok, jnp.stack([test, b])
-        )
+        needed = ~ok & ~factors.singular
+        xs, ok = self._redone(matvec, needed, xs, ok, jnp.stack([test, b]))
         return xs[0], xs[1], ok
 
-    def _redone(
-        self, needed: Flag, matvec: Matvec, xs: Array, ok: Flag, bs: Array
-    ) -> tuple[Array, Flag]:
+    def _redone(self, matvec: Any, needed: Flag, xs: Array, ok: Flag, bs: Array) -> Any:
         """`xs` and `ok` or, if `needed`, the reserve's for the right-hand sides `bs`."""
 
-        def member(matvec: Matvec, needed: Flag, xs: Array, ok: Flag, bs: Array) -> tuple:
+        def member(matvec: Matvec, needed: Flag, xs: Array, ok: Flag, bs: Array) -> Any:
             def solve() -> tuple[Array, Flag]:
                 dense = self.reserve.factorise(Operator(matvec, bs[0], ()))
-                xs, oks = jax.vmap(lambda b: self.reserve.solve(dense, matvec, b))(bs)
+                one = lambda b: self.reserve.solve(dense, matvec, b, False, None)
+                xs, oks = jax.vmap(one)(bs)
                 return xs, oks[-1] & ~dense.singular
 
             return when(needed, solve, (xs, ok))

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Inexact, Int
+from jaxtyping import Array, Inexact
 
 from .._compile.devices import place_in_span, sum_over_span
 from .._compile.trees import put, take
 from .._compile.unstable import unvmap_any
-from .._core.vectors import Flag, Scalar, Vector, dot, dots, matmul, norm
+from .._core.vectors import Count, Flag, Scalar, Vector, dot, dots, matmul, norm
 from .backend import Matvec
 
 # How many vectors of the basis are projected out at once.
@@ -30,7 +30,7 @@ class Cycle(NamedTuple):
 
     x: Vector
     claimed: Scalar
-    steps: Int[Array, ""]
+    steps: Count
 
 
 class _Minimal(NamedTuple):
@@ -42,8 +42,8 @@ class _Minimal(NamedTuple):
     directions: Inexact[Array, "rows n"]
     images: Inexact[Array, "rows n"]
     claimed: Scalar
-    count: Int[Array, ""]
-    steps: Int[Array, ""]
+    trips: Count
+    steps: Count
     active: Flag
 
 
@@ -61,23 +61,16 @@ def conjugate_residuals(
 
     def step(state: _Minimal) -> _Minimal:
         def project(k: Any, pair: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
-            bases = [
-                x.reshape(blocks, block, -1) for x in (state.directions, state.images)
-            ]
-            directions, images = take(bases, k)
+            in_blocks = lambda rows: take(rows.reshape(blocks, block, -1), k)
+            directions, images = in_blocks(state.directions), in_blocks(state.images)
             overlap = sum_over_span(matmul(jnp.conj(images), pair[1]))
-            return pair[0] - matmul(overlap, directions), pair[1] - matmul(
-                overlap, images
-            )
+            less = matmul(overlap, directions), matmul(overlap, images)
+            return pair[0] - less[0], pair[1] - less[1]
 
         pair = state.search, matvec(state.search)
-        if blocks == 1:
-            direction, image = project(0, pair)
-        else:
-            filled = jnp.minimum(
-                jax.lax.div(state.count + block - 1, jnp.int32(block)), blocks
-            )
-            direction, image = jax.lax.fori_loop(jnp.int32(0), filled, project, pair)
+        filled = jax.lax.div(jnp.minimum(state.trips, size) + block - 1, jnp.int32(block))
+        loop = lambda: jax.lax.fori_loop(jnp.int32(0), filled, project, pair)
+        direction, image = project(0, pair) if blocks == 1 else loop()
         r = state.residual
         square, overlap, before = dots((image, image), (image, r), (r, r))
         active = state.active & (square.real > 0) & jnp.isfinite(square)
@@ -87,17 +80,12 @@ def conjugate_residuals(
         gain, residual = jnp.abs(distance) ** 2, r - distance * image
         claimed = jnp.sqrt(jnp.maximum(before.real - gain, 4 * eps * before.real))
         steps = state.steps + state.active.astype(jnp.int32)
-        slot = jax.lax.rem(state.count, jnp.int32(blocks * block))
-        return _Minimal(
-            state.x + distance * direction,
-            residual,
-            jnp.where(gain > _STAGNANT * before.real, residual, image),
-            *put((state.directions, state.images), slot, (direction, image)),
-            claimed,
-            state.count + 1,
-            steps,
-            active & (claimed > target) & (steps < jnp.minimum(budget, longest)),
-        )
+        slot = jax.lax.rem(state.trips, jnp.int32(blocks * block))
+        search = jnp.where(gain > _STAGNANT * before.real, residual, image)
+        active &= (claimed > target) & (steps < jnp.minimum(budget, longest))
+        bases = put((state.directions, state.images), slot, (direction, image))
+        x, counts = state.x + distance * direction, (state.trips + 1, steps)
+        return _Minimal._make([x, residual, search, *bases, claimed, *counts, active])
 
     length, rows = norm(b), jnp.zeros_like(b, shape=(blocks * block, b.size))
     # Beyond this reduction the recurrence is rounding, and a restart does better.
@@ -114,17 +102,12 @@ class _Conjugate(NamedTuple):
     direction: Vector
     product: Inexact[Array, ""]
     claimed: Scalar
-    steps: Int[Array, ""]
+    steps: Count
     active: Flag
 
 
 def conjugate_gradients(
-    matvec: Matvec,
-    precondition: Matvec,
-    b: Vector,
-    weights: Vector,
-    target: Scalar,
-    budget: Any,
+    matvec: Matvec, precondition: Any, b: Vector, weights: Any, target: Any, budget: Any
 ) -> Cycle:
     """Conjugate gradients, until the norm of `weights` times the residual is `target`.
 
@@ -150,14 +133,7 @@ def conjugate_gradients(
 
     size, zero = norm(weights * b), jnp.zeros_like(b)
     ceiling = size / jnp.finfo(b.dtype).eps ** 0.75
-    start = _Conjugate(
-        zero,
-        b,
-        zero,
-        jnp.ones_like(size, b.dtype),
-        size,
-        jnp.zeros_like(size, jnp.int32),
-        (size > target) & (budget > 0),
-    )
+    one, active = jnp.ones_like(size, b.dtype), (size > target) & (budget > 0)
+    start = _Conjugate(zero, b, zero, one, size, jnp.zeros_like(size, jnp.int32), active)
     end = jax.lax.while_loop(lambda s: unvmap_any(s.active), step, start)
     return Cycle(end.x, end.claimed, end.steps)

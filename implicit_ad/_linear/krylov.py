@@ -13,8 +13,7 @@ from jaxtyping import Array
 from .._compile.devices import place_in_span
 from .._compile.tracing import Traced
 from .._compile.trees import is_tracer
-from .._core.noise import noise
-from .._core.vectors import Flag, Scalar, Vector, all_finite, norm
+from .._core.vectors import Flag, Scalar, Vector, all_finite, noise, norm
 from . import preconditioner
 from .backend import ROUGH, Backend, Factors, Matvec, Operator, System
 from .probes import Survey, survey
@@ -101,14 +100,10 @@ class Iterative(Backend):
             rtol = _DEFAULT_RTOL[system.layout.precision]
         if settings.preconditioner is not None:
             set_up = preconditioner.convert(settings.preconditioner, system)
-        return cls(
-            jax.lax.stop_gradient(jnp.asarray(rtol, system.y.dtype)),
-            int(settings.max_steps or _default_steps(system.y.size)),
-            set_up,
-            bool(settings.symmetric),
-            system.lenient,
-            stepper=system.stepper,
-        )
+        rtol = jax.lax.stop_gradient(jnp.asarray(rtol, system.y.dtype))
+        steps = int(settings.max_steps or _default_steps(system.y.size))
+        flags = bool(settings.symmetric), system.lenient
+        return cls(rtol, steps, set_up, flags[0], flags[1], stepper=system.stepper)
 
     def factorise(self, operator: Operator) -> Factors:
         found = survey(operator.matvec, operator.like)
@@ -118,13 +113,7 @@ class Iterative(Backend):
         return Factors(_Prepared(found, linear), ~found.finite)
 
     def solve(
-        self,
-        factors: Factors,
-        matvec: Matvec,
-        b: Vector,
-        *,
-        transpose: bool = False,
-        rtol: Any = None,
+        self, factors: Factors, matvec: Matvec, b: Vector, transpose: bool, rtol: Any
     ) -> tuple[Vector, Flag]:
         matrix = self._scaled(factors.data, matvec, transpose)
         return self._iterate(matrix, b, 0 if rtol is None else rtol, self.max_steps)
@@ -133,31 +122,25 @@ class Iterative(Backend):
         self, factors: Factors, matvec: Matvec, test: Vector, b: Vector, transpose: bool
     ) -> tuple[Vector, Vector, Flag]:
         if self.lenient:
-            x, _ = self.solve(factors, matvec, b, transpose=transpose)
+            x, _ = self.solve(factors, matvec, b, transpose, None)
             return jnp.zeros_like(test), x, all_finite(x)
         steps = max(self.max_steps, _default_steps(b.size))
         xs, ok, _ = self.probed(factors, matvec, test, b, transpose, steps)
         return xs[0], xs[1], ok
 
     def probed(
-        self,
-        factors: Factors,
-        matvec: Matvec,
-        test: Vector,
-        b: Vector,
-        transpose: bool,
-        probe_steps: int,
+        self, factors: Any, matvec: Any, test: Any, b: Vector, transpose: bool, most: int
     ) -> tuple[Array, Flag, Scalar]:
         """The solutions for `test` and `b`, whether they can be trusted, and how much the
         inverse of the scaled matrix lengthens a random vector.
 
-        The solve for that vector must fail if the matrix is singular. One for a
-        derivative need not, since its right-hand side is special.
+        The solve for that vector, in at `most` so many steps, must fail if the matrix is
+        singular. One for a derivative need not, since its right-hand side is special.
         """
         matrix = self._scaled(factors.data, matvec, transpose)
         probe, root = noise(b, -1), (b.size * place_in_span()[1]) ** 0.5
         rtols = np.array([ROUGH, 0, _PROBE_FRACTION[self.rtol.dtype.name] / root])
-        steps = np.array([self.max_steps, self.max_steps, probe_steps], np.int32)
+        steps = np.array([self.max_steps, self.max_steps, most], np.int32)
         jobs = jnp.stack([test, b, probe / matrix.weights]), rtols.astype(b.dtype), steps
         xs, oks = jax.lax.map(lambda job: self._iterate(matrix, *job), jobs)
         scaled = xs[2] / factors.data.survey.rows if transpose else xs[2]

@@ -43,13 +43,7 @@ class Lineax(Backend):
         return Factors((arrays, _Static(rest), sign), jnp.array(False))
 
     def solve(
-        self,
-        factors: Factors,
-        matvec: Matvec,
-        b: Vector,
-        *,
-        transpose: bool = False,
-        rtol: Any = None,
+        self, factors: Factors, matvec: Matvec, b: Vector, transpose: bool, rtol: Any
     ) -> tuple[Vector, Flag]:
         # A unit right-hand side makes the solver's absolute tolerance a relative one.
         size = max_norm(b).astype(b.dtype)

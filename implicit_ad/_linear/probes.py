@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.noise import noise
-from .._core.vectors import Flag, Vector, dots, maxima, nonzero_or_one, zeros_after
+from .._core.vectors import Flag, Vector, dots, maxima, noise, nonzero_or_one, zeros_after
 from .backend import Matvec
 
 _PROBES = 4

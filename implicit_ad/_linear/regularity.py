@@ -6,11 +6,11 @@ a half at a double root, by more at a higher one, and by next to nothing at a si
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
 
 from .._compile.trees import when
 from .._core.results import Code, first_failure
@@ -42,27 +42,18 @@ class AtRoot(eqx.Module):
     product: Callable | None
 
     @classmethod
-    def of(
-        cls,
-        backend: Backend,
-        fn: Matvec,
-        y: Vector,
-        correction: Vector,
-        own: Callable | None,
-    ) -> "AtRoot":
-        size, largest = maxima(correction, y)
+    def of(cls, backend: Backend, fn: Any, y: Vector, left: Vector, own: Any) -> Any:
+        size, largest = maxima(left, y)
         eps = jnp.finfo(y.dtype).eps
         # A shorter correction is lost in rounding, and a longer one leads to no root.
         telling = (size > 100 * eps * largest) & (size < 8 * eps**0.25 * (1 + largest))
-        step, unit = jnp.where(telling, correction, 0), jnp.where(telling, 1 / size, 0)
+        step, unit = jnp.where(telling, left, 0), jnp.where(telling, 1 / size, 0)
         jacobian, change = linearise(fn, y, step) if own is None else own(y, step)
         factors = backend.certify(backend.factorise(jacobian))
         product = None if own is None else jacobian.matvec
         return cls(factors, unit * step, jnp.where(telling, unit * change, 0), product)
 
-    def solve(
-        self, backend: Backend, matvec: Matvec, b: Vector, transpose: bool
-    ) -> tuple[Vector, Int[Array, ""]]:
+    def solve(self, backend: Backend, matvec: Matvec, b: Vector, transpose: bool) -> Any:
         """The solution with `matvec`, which is `J` or its `transpose`, and a code."""
         # Either way round, the test is of `direction . J^-1 drift`.
         test, other = (self.direction, self.drift)[:: 1 if transpose else -1]
@@ -70,16 +61,15 @@ class AtRoot(eqx.Module):
         z, x, ok = backend.solve_at_root(self.factors, matvec, test, b, transpose)
         drift, square = dots((z, other), (self.direction, self.direction))
         singular = self.factors.singular | (jnp.abs(drift) > MAX_DRIFT * square)
-        return x, first_failure(
-            (singular, Code.singular_derivative), (~ok, Code.unconverged_derivative)
-        )
+        unconverged = ~ok, Code.unconverged_derivative
+        return x, first_failure((singular, Code.singular_derivative), unconverged)
 
 
 def correction_at(backend: Backend, fn: Matvec, y: Vector) -> Vector:
     """The Newton correction at a root that comes with none."""
     value, jacobian = Operator.jacobian(fn, y)
     factors = backend.factorise(jacobian)
-    correction, found = backend.solve(factors, jacobian.matvec, -value, rtol=ROUGH)
+    correction, found = backend.solve(factors, jacobian.matvec, -value, False, ROUGH)
     nearby = lambda: maxima(fn(y + PLATEAU_IN_EPS * jnp.finfo(y.dtype).eps * y))[0] == 0
     plateau = when(maxima(value)[0] == 0, nearby, jnp.array(False))
     return unrounded(jnp.where(found, correction, 0), y, plateau)

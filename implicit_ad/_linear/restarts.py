@@ -1,23 +1,13 @@
 """Krylov cycles, restarted from the true residual until that is small."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
 
 from .._compile.devices import place_in_span
 from .._compile.unstable import unvmap_any
-from .._core.vectors import (
-    Flag,
-    Scalar,
-    Vector,
-    maxima,
-    nonzero_or_one,
-    norm,
-    zeros_after,
-)
+from .._core.vectors import Count, Flag, Scalar, Vector, maxima, norm, zeros_after
 from .backend import Matvec
 from .iterations import Cycle, conjugate_gradients, conjugate_residuals
 
@@ -28,8 +18,7 @@ _MIN_BASIS = 3
 _STALLED = 0.999
 
 
-@dataclasses.dataclass(frozen=True)
-class Scaled:
+class Scaled(NamedTuple):
     """A matrix `A` as the iterations see it: `weights * A(right(v))` is well scaled.
 
     Attributes:
@@ -53,7 +42,7 @@ class _Restart(NamedTuple):
     x: Vector
     residual: Vector
     size: Scalar
-    steps: Int[Array, ""]
+    steps: Count
     conjugate: Flag
     rounded: Flag
     active: Flag
@@ -72,7 +61,8 @@ def iterate(matrix: Scaled, b: Vector, rtol: Any, max_steps: Any) -> tuple[Vecto
 
     A residual that only rounding keeps above `rtol` passes too, if it is small.
     """
-    unit = nonzero_or_one(maxima(matrix.weights * b)[0]).astype(b.dtype)
+    (unit,) = maxima(matrix.weights * b)
+    unit = jnp.where(unit > 0, unit, 1).astype(b.dtype)
     b = b / unit
     size = norm(matrix.weights * b)
     target = jnp.asarray(rtol, size.dtype) * size
@@ -96,20 +86,15 @@ def iterate(matrix: Scaled, b: Vector, rtol: Any, max_steps: Any) -> tuple[Vecto
         x, residual = keep(x, state.x), keep(residual, state.residual)
         return _Restart(x, residual, size, steps, conjugate, rounded, active)
 
-    no = jnp.zeros_like(size, bool)
-    steps = jnp.zeros_like(size, jnp.int32)
-    start = _Restart(
-        zeros_after(b), b, size, steps, no | matrix.symmetric, no, size > target
-    )
+    no, steps, x = jnp.zeros_like(size, bool), jnp.int32(0), zeros_after(b)
+    start = _Restart(x, b, size, steps, no | matrix.symmetric, no, size > target)
     end = jax.lax.while_loop(lambda s: unvmap_any(s.active), restart, start)
     small = end.size <= jnp.finfo(b.dtype).eps ** (1 / 3) * size
     ok = jnp.isfinite(size) & ((end.size <= target) | (end.rounded & small))
     return jnp.where(jnp.isfinite(size), end.x * unit, jnp.nan), ok
 
 
-def _cycle(
-    matrix: Scaled, state: _Restart, target: Scalar, budget: Array
-) -> tuple[Cycle, Flag]:
+def _cycle(matrix: Scaled, state: _Restart, target: Scalar, budget: Count) -> tuple:
     """A correction to `state.x`, and whether it came from conjugate gradients."""
     weights = matrix.weights
 
@@ -119,11 +104,8 @@ def _cycle(
         cycle = conjugate_residuals(matvec, b, target, budget, matrix.basis)
         return cycle._replace(x=matrix.right(cycle.x))
 
-    def conjugate() -> Cycle:
-        return conjugate_gradients(
-            matrix.matvec, matrix.precondition, state.residual, weights, target, budget
-        )
-
+    system = matrix.matvec, matrix.precondition, state.residual
+    conjugate = lambda: conjugate_gradients(*system, weights, target, budget)
     if matrix.symmetric is False:
         return minimal(), state.conjugate
     symmetric = ~unvmap_any(state.active & ~state.conjugate)

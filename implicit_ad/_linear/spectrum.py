@@ -1,9 +1,8 @@
-"""The eigenvalues of a Gram matrix, from its factor, so that no digits are squared away."""
+"""The spectrum of a Gram matrix, from its factor, so that no digits are squared away."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from .._compile.calls import in_turn
 from .._core.vectors import Flag, Vector
@@ -11,35 +10,23 @@ from .._core.vectors import Flag, Vector
 _MAX_SWEEPS = 30
 
 
-class Spectrum(eqx.Module):
-    """A symmetric matrix, `vectors.T @ diag(values) @ vectors`.
+def spectrum(factor: Array, matrix: Array, gram: Flag, plain: bool) -> tuple:
+    """The eigenvalues and, as rows, the eigenvectors of `factor.T @ factor` if `gram`,
+    and otherwise of `matrix`. With `plain`, no library is called.
 
     A value that rounding cannot tell from zero is exactly zero.
     """
-
-    values: Vector
-    vectors: Float[Array, "n n"]
-
-    @classmethod
-    def of(cls, factor: Array, matrix: Array, gram: Flag, plain: bool) -> "Spectrum":
-        """That of `factor.T @ factor` if `gram`, and otherwise of `matrix`.
-
-        With `plain`, no library is called.
-        """
-        n, eps = len(matrix), jnp.finfo(matrix.dtype).eps
-        # Shifted to be positive, its eigenvalues are its singular values.
-        shift = jnp.abs(matrix).sum(axis=0).max()
-        shifted = matrix + shift * jnp.eye(n, dtype=matrix.dtype)
-        either = jnp.where(gram, factor, jnp.pad(shifted, ((0, len(factor) - n), (0, 0))))
-        either = jnp.where(jnp.isfinite(either), either, 0)
-        sigma, vectors = _jacobi(either) if plain else in_turn(_library, either)
-        values = jnp.where(gram, sigma, sigma - shift)
-        values = jnp.where(jnp.abs(values) > 4 * n**0.5 * eps * sigma.max(), values, 0)
-        return cls(jnp.where(gram, values**2, values), vectors)
-
-
-def _library(matrix: Array) -> tuple[Vector, Array]:
-    return jax.lax.linalg.svd(matrix, full_matrices=False)[1:]
+    n, eps = len(matrix), jnp.finfo(matrix.dtype).eps
+    # Shifted to be positive, its eigenvalues are its singular values.
+    shift = jnp.abs(matrix).sum(axis=0).max()
+    shifted = matrix + shift * jnp.eye(n, dtype=matrix.dtype)
+    either = jnp.where(gram, factor, jnp.pad(shifted, ((0, len(factor) - n), (0, 0))))
+    either = jnp.where(jnp.isfinite(either), either, 0)
+    library = lambda x: jax.lax.linalg.svd(x, full_matrices=False)[1:]
+    sigma, vectors = _jacobi(either) if plain else in_turn(library, either)
+    values = jnp.where(gram, sigma, sigma - shift)
+    values = jnp.where(jnp.abs(values) > 4 * n**0.5 * eps * sigma.max(), values, 0)
+    return jnp.where(gram, values**2, values), vectors
 
 
 def _jacobi(matrix: Array) -> tuple[Vector, Array]:
@@ -58,14 +45,12 @@ def _jacobi(matrix: Array) -> tuple[Vector, Array]:
         tangent = jnp.where(ratio < 0, -1, 1) / (jnp.abs(ratio) + jnp.sqrt(1 + ratio**2))
         tangent = jnp.where(skew, tangent, 0)[:, None]
         cosine = jax.lax.rsqrt(1 + tangent**2)
-        upper, lower = (
-            cosine * (upper - tangent * lower),
-            cosine * (lower + tangent * upper),
-        )
+        turned = upper - tangent * lower, lower + tangent * upper
+        upper, lower = (cosine * x for x in turned)
         seats = [upper[:1], lower[:1], upper[1:-1], lower[1:], upper[-1:]]
         return jnp.concatenate(seats[: 5 if half > 1 else 2]), state[1] | skew.any()
 
-    def sweep(state: tuple[Array, Flag, Array]) -> tuple[Array, Flag, Array]:
+    def sweep(state: tuple[Array, Flag, Array]) -> tuple:
         start = state[0], jnp.array(False)
         return *jax.lax.fori_loop(0, 2 * half - 1, rotate, start), state[2] + 1
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from .._core.layout import Layout
 from .._core.tolerance import Tolerance
-from .._core.vectors import Flag, Scalar, Vector, maxima
+from .._core.vectors import Scalar, Vector, maxima
 
 # Relative errors, for float64 and float32, that noise in `fn` may force upon a solve.
 _NOISE = {"float64": 1e-5, "float32": 3e-3}
@@ -78,16 +78,11 @@ class Accuracy(eqx.Module):
     zero: float | None = eqx.field(static=True)
 
     @classmethod
-    def of(
-        cls, solver: Any, layout: Layout, y0: Vector, rtols: dict[str, float], zero: float
-    ) -> "Accuracy":
-        defaults = {name: (rtol, 0.0) for name, rtol in rtols.items()}
-        tolerance = Tolerance.of(solver, layout, defaults)
+    def of(cls, solver: Any, layout: Layout, y0: Vector, rtols: dict) -> "Accuracy":
+        tolerance = Tolerance.of(solver, layout, {k: (x, 0.0) for k, x in rtols.items()})
         y0, (largest,) = jax.lax.stop_gradient(y0), maxima(y0)
-        guess = _magnitude(y0, largest, layout)
-        return cls(
-            tolerance, guess, largest, layout, zero if solver.atol is None else None
-        )
+        zero = solver._zero if solver.atol is None else None
+        return cls(tolerance, _magnitude(y0, largest, layout), largest, layout, zero)
 
     @property
     def noise_level(self) -> float:
@@ -95,7 +90,7 @@ class Accuracy(eqx.Module):
 
     @property
     def objective_noise(self) -> float:
-        """The relative change that noise may hide: in float64, Hager and Zhang's (2005)."""
+        """The relative change that noise may hide (Hager and Zhang, 2005)."""
         return self.noise_level / 10
 
     @property
@@ -103,8 +98,8 @@ class Accuracy(eqx.Module):
         """Whether some entries share a tolerance."""
         return self.zero is not None and max(self.layout.sizes) > _MAX_ENTRYWISE
 
-    def at(self, y: Vector, largest: Any = None, entrywise: Flag | bool = False) -> Scale:
-        """The scale at `y`. If `entrywise`, even a field's entries stop by their own sizes."""
+    def at(self, y: Vector, largest: Any = None, entrywise: Any = False) -> Scale:
+        """If `entrywise`, even a field's entries stop by their own sizes."""
         y, eps = jax.lax.stop_gradient(y), self.layout.eps
         largest = maxima(y)[0] if largest is None else largest
         shared = _magnitude(y, largest, self.layout)

@@ -15,7 +15,7 @@ from .._compile.custom_jvp import fixed_custom_jvp
 from .._compile.tracing import trace
 from .._compile.trees import floats, partial_jvp, with_floats, without_zeros
 from .._core.failure import OnFailure
-from .._core.vectors import Flag, Vector, all_finite, length
+from .._core.vectors import Vector, all_finite, length
 from .._implicit import Rule, root_of
 from .._linear.backend import Backend, Factors, Matvec, Operator
 from .problem import Problem
@@ -183,15 +183,7 @@ class _Series(Backend):
     def factorise(self, _: Operator) -> Factors:
         return Factors(None, jnp.array(False))
 
-    def solve(
-        self,
-        factors: Factors,
-        matvec: Matvec,
-        b: Vector,
-        *,
-        transpose: bool = False,
-        rtol: Any = None,
-    ) -> tuple[Vector, Flag]:
+    def solve(self, _: Any, matvec: Matvec, b: Vector, __: Any, rtol: Any) -> tuple:
         if rtol is not None:
             # The rule is probing for a multiple root, which a series cannot reveal.
             return jnp.zeros_like(b), jnp.array(False)
@@ -203,9 +195,8 @@ class _Series(Backend):
             return total + term, term
 
         total, term = jax.lax.fori_loop(1, self.terms, add_term, (b, b))
-        return damping * total, all_finite(total) & (
-            length(term) <= _MAX_GROWTH * length(b)
-        )
+        converging = all_finite(total) & (length(term) <= _MAX_GROWTH * length(b))
+        return damping * total, converging
 
 
 def _implicit(problem: Problem, y: Vector, backend: Backend, run: Run) -> Vector:

@@ -7,9 +7,8 @@ from jaxtyping import PyTree
 
 from .._compile.sharding import on_any_mesh
 from .._core.solution import Solution
-from .driver import Settings
 from .problem import Fit, FixedPoint, Minimum, Problem
-from .solve import Options, solve
+from .solve import solve
 
 
 @on_any_mesh()
@@ -60,9 +59,7 @@ def root_find(
         jax.value_and_grad(root)(10.0)  # 2, 1/13
         ```
     """
-    settings = Settings(max_steps, history, progress)
-    options = Options(solver, adjoint, bounds, has_aux, accept_unconverged, settings)
-    return solve(Problem, fn, y0, args, options, throw)
+    return solve(Problem, **locals())
 
 
 @on_any_mesh()
@@ -85,36 +82,21 @@ def fixed_point(
 
     Success is judged by the error in `y`, which for a slowly contracting map is far
     larger than the last step. The derivative's memory does not grow with the steps.
+    The arguments that are not listed, and the result, are those of `root_find`.
 
     Args:
         fn: The map, whose output is like `y0`.
-        y0: The initial guess: an array or a pytree of arrays, real or complex.
-        args: Any pytree. It gets a derivative, as do arrays that `fn` closes over.
         solver: `None` is `Anderson()`. Also any solver that `root_find` takes, and
             Optimistix's `FixedPointIteration`.
-        adjoint: How to differentiate. `None` is `ImplicitAdjoint()`.
         bounds: `(lower, upper)`, each a scalar, a pytree like `y0` or `None`.
             A fixed point outside them is a failure.
-        has_aux: `fn` returns a pair, whose second item becomes `sol.aux`.
-        max_steps: The most steps to take.
-        accept_unconverged: Running out of steps is no error: it gives the best iterate,
-            `ok=False`, and the derivative there.
-        throw: Whether a failure raises. If not, `sol.ok` is false, `sol.value` is the
-            best finite iterate, and its derivative is NaN.
-        history: Whether to keep each step's residual and length, as `sol.history`.
-        progress: Whether to show a bar (the `progress` extra).
-
-    Returns:
-        A `Solution`.
 
     Example:
         ```python
         iad.fixed_point(lambda y, p: p * jnp.cos(y), 0.0, 1.0).value  # 0.739085
         ```
     """
-    settings = Settings(max_steps, history, progress)
-    options = Options(solver, adjoint, bounds, has_aux, accept_unconverged, settings)
-    return solve(FixedPoint, fn, y0, args, options, throw)
+    return solve(FixedPoint, **locals())
 
 
 @on_any_mesh(objective=True)
@@ -136,27 +118,14 @@ def minimise(
     """Find a local minimum of `fn(y, args)`.
 
     Success means that the point is stationary. The derivative is that of this condition.
+    The arguments that are not listed, and the result, are those of `root_find`.
 
     Args:
         fn: The objective: a real scalar, twice differentiable.
-        y0: The initial guess: an array or a pytree of arrays, real or complex.
-        args: Any pytree. It gets a derivative, as do arrays that `fn` closes over.
         solver: `None` is Newton's method in a trust region; pass `Newton(...)` to set
             its options. Also `External`, or an Optimistix minimiser.
-        adjoint: How to differentiate. `None` is `ImplicitAdjoint()`.
         bounds: `(lower, upper)`, each a scalar, a pytree like `y0` or `None`.
             The derivative follows the active set, and flows into a bound that is active.
-        has_aux: `fn` returns a pair, whose second item becomes `sol.aux`.
-        max_steps: The most steps to take.
-        accept_unconverged: Running out of steps is no error: it gives the best iterate,
-            `ok=False`, and the derivative there.
-        throw: Whether a failure raises. If not, `sol.ok` is false, `sol.value` is the
-            best finite iterate, and its derivative is NaN.
-        history: Whether to keep each step's residual and length, as `sol.history`.
-        progress: Whether to show a bar (the `progress` extra).
-
-    Returns:
-        A `Solution`.
 
     Example:
         ```python
@@ -164,9 +133,7 @@ def minimise(
         jax.grad(lambda p: iad.minimise(objective, 0.0, p).value)(2.0)  # 0.5
         ```
     """
-    settings = Settings(max_steps, history, progress)
-    options = Options(solver, adjoint, bounds, has_aux, accept_unconverged, settings)
-    return solve(Minimum, fn, y0, args, options, throw)
+    return solve(Minimum, **locals())
 
 
 @on_any_mesh()
@@ -189,27 +156,14 @@ def least_squares(
 
     The derivative uses the full Hessian, not Gauss-Newton's, so it is exact also where
     the residuals are large.
+    The arguments that are not listed, and the result, are those of `root_find`.
 
     Args:
         fn: The residuals: an array or a pytree of arrays, real or complex.
-        y0: The initial guess: an array or a pytree of arrays, real or complex.
-        args: Any pytree. It gets a derivative, as do arrays that `fn` closes over.
         solver: `None` is Levenberg-Marquardt with a secant term; pass `Newton(...)` to
-            set its options. Also `External`, or an Optimistix least-squares solver or minimiser.
-        adjoint: How to differentiate. `None` is `ImplicitAdjoint()`.
+            set its options. Also `External`, or an Optimistix solver.
         bounds: `(lower, upper)`, each a scalar, a pytree like `y0` or `None`.
             The derivative follows the active set, and flows into a bound that is active.
-        has_aux: `fn` returns a pair, whose second item becomes `sol.aux`.
-        max_steps: The most steps to take.
-        accept_unconverged: Running out of steps is no error: it gives the best iterate,
-            `ok=False`, and the derivative there.
-        throw: Whether a failure raises. If not, `sol.ok` is false, `sol.value` is the
-            best finite iterate, and its derivative is NaN.
-        history: Whether to keep each step's residual and length, as `sol.history`.
-        progress: Whether to show a bar (the `progress` extra).
-
-    Returns:
-        A `Solution`.
 
     Example:
         ```python
@@ -218,6 +172,4 @@ def least_squares(
         iad.least_squares(misfit, 1.0, jnp.exp(-3 * t)).value  # 3
         ```
     """
-    settings = Settings(max_steps, history, progress)
-    options = Options(solver, adjoint, bounds, has_aux, accept_unconverged, settings)
-    return solve(Fit, fn, y0, args, options, throw)
+    return solve(Fit, **locals())

@@ -5,12 +5,10 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import PyTree
 
 from .._core.layout import Layout
-from .._core.vectors import Flag, Vector, everywhere
-
-Mask = Bool[Array, " n"]
+from .._core.vectors import Flag, Mask, Vector, everywhere
 
 
 class Held(eqx.Module):
@@ -46,10 +44,7 @@ class Box(eqx.Module):
                 "for each unknown. Give one array of lower bounds and one of upper."
             )
         if any(dtype.kind == "c" for dtype in layout.dtypes):
-            raise ValueError(
-                "`bounds` need real unknowns. Split complex ones into their real and "
-                "imaginary parts."
-            )
+            raise ValueError("`bounds` need real unknowns: split complex ones in two.")
         return cls(_side(bounds[0], -jnp.inf, layout), _side(bounds[1], jnp.inf, layout))
 
     @property
@@ -76,6 +71,11 @@ class Box(eqx.Module):
         """`y`, with each entry that is held on its bound."""
         return jnp.where(held.above, self.upper, jnp.where(held.below, self.lower, y))
 
+    def landed(self, y: Vector, step: Vector) -> Vector:
+        """`y + step`, which is exactly on any bound that the step was cut at."""
+        held = Held(step <= self.lower - y, step >= self.upper - y)
+        return self.clip(self.snap(y + step, held))
+
     def inward(self, y: Vector, step: Vector) -> Vector:
         """`y + step`, where an entry that would leave the bounds goes the other way."""
         return self.clip(jnp.where(self.clip(y + step) == y + step, y + step, y - step))
@@ -89,7 +89,5 @@ def _is_pair_for_each(bounds: Any) -> bool:
 
 
 def _side(bound: PyTree, missing: float, layout: Layout) -> Vector:
-    filled = jax.tree.map(
-        lambda x: missing if x is None else x, bound, is_leaf=lambda x: x is None
-    )
-    return layout.spread(filled, "bounds")
+    fill, absent = lambda x: missing if x is None else x, lambda x: x is None
+    return layout.spread(jax.tree.map(fill, bound, is_leaf=absent), "bounds")

@@ -4,10 +4,9 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Int
 
 from .._compile.trees import select
-from .._core.vectors import Flag, Scalar, Vector
+from .._core.vectors import Count, Flag, Scalar, Vector
 from .evaluation import Evaluation
 from .problem import Problem
 
@@ -32,7 +31,7 @@ class Convergence(eqx.Module):
     """
 
     lowest: Scalar
-    idle: Int[Array, ""]
+    idle: Count
     merit: Scalar
     error: Scalar
 
@@ -52,17 +51,9 @@ class Convergence(eqx.Module):
         forcing = jnp.where(expected < 100, _ESTIMATE_RTOL, forcing)
         return jnp.where(claim, _CLAIM_RTOL[problem.layout.precision], forcing)
 
-    def update(
-        self,
-        problem: Problem,
-        at: Evaluation,
-        heard: Flag,
-        claim: Flag,
-        trusts: Any,
-        lowest_merit: Scalar,
-        entrywise: Flag,
-    ) -> tuple["Convergence", Flag, Flag]:
+    def update(self, problem: Problem, at: Evaluation, heard: Flag, *facts: Any) -> tuple:
         """Itself after `at`, whether that has converged, and whether it never will."""
+        claim, trusts, lowest_merit, entrywise = facts
         tight = claim | (self.forcing(problem, at.merit, claim) <= _ESTIMATE_RTOL)
         converged = ((at.fresh & tight) | trusts) & (at.error.stop <= 1)
         converged |= at.fresh & (at.residual_norm == 0)
@@ -74,9 +65,8 @@ class Convergence(eqx.Module):
             watched &= ~(at.merit < lowest_merit - noise)
         lowest = jnp.where(improved, at.error.relative, self.lowest)
         idle = jnp.where(watched & ~improved, self.idle + 1, 0)
-        new = Convergence(
-            jnp.where(watched, lowest, jnp.inf), idle, at.merit, at.error.stop
-        )
+        lowest = jnp.where(watched, lowest, jnp.inf)
+        new = Convergence(lowest, idle, at.merit, at.error.stop)
         acceptable = (at.error.accept <= 1) & ~entrywise
         stagnant = idle >= jnp.where(acceptable, _PATIENCE_IF_ACCEPTABLE, _PATIENCE)
         return select(counts, new, self), heard & converged, counts & stagnant

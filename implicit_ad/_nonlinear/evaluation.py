@@ -1,21 +1,20 @@
 """The one place that calls `fn`: what may be asked of it, and what it returns."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import PyTree
 
 from .._compile.trees import blank, select, when
-from .._core.vectors import Flag, Scalar, Vector, all_finite, dot, length, matmul, maxima
+from .._core.vectors import Count, Flag, Scalar, Vector, dot, length, matmul, maxima
 from .._linear.backend import Matvec, Operator
 from .accuracy import Error, Scale
 from .bounds import Held
-from .problem import Fit, Minimum, Problem, restrict
+from .problem import Fit, restrict
 from .quadratic import Quadratic, Secant
 
 
@@ -36,28 +35,19 @@ class Request(eqx.Module):
     correct: Flag
     gradient: Flag
     claim: Flag
-    code: Int[Array, ""]
+    code: Count
 
     @classmethod
-    def at(
-        cls,
-        y: Vector,
-        linearise_below: Any = -np.inf,
-        *,
-        correct: Any = False,
-        gradient: Any = False,
-        claim: Any = False,
-        code: Any = 0,
-    ) -> "Request":
+    def at(cls, y: Vector, below: Any = -jnp.inf, code: Any = 0, **flags: Any) -> Any:
         """A claim is always linearised, and a solver that gives up makes one."""
         code = jnp.asarray(code, jnp.int32)
-        claim = claim | (code != 0)
-        below = jnp.where(claim, jnp.inf, linearise_below).astype(y.dtype)
-        return cls(y, below, jnp.asarray(correct), jnp.asarray(gradient), claim, code)
+        claim = flags.pop("claim", False) | (code != 0)
+        flags = {"correct": jnp.array(False), "gradient": jnp.array(False)} | flags
+        below = jnp.where(claim, jnp.inf, below).astype(y.dtype)
+        return cls(y, below, claim=claim, code=code, **jax.tree.map(jnp.asarray, flags))
 
 
-@dataclasses.dataclass(frozen=True)
-class Evaluation:
+class Evaluation(NamedTuple):
     """The answer to a `Request`.
 
     Attributes:
@@ -70,7 +60,7 @@ class Evaluation:
         error: Its size, which is infinite if not.
         model: What is kept of the last linearisation.
         jacobian: Products with the Jacobian or Hessian. If `fresh`, it is that at `y`.
-        misfit: A fit's residuals.
+        misfit: A dense fit's residuals.
     """
 
     y: Vector
@@ -92,12 +82,38 @@ class Evaluation:
         return True if self.held is None else self.held.free
 
 
-@dataclasses.dataclass(frozen=True)
-class Evaluator:
-    """Serves requests. With `gauss_newton`, a fit needs only first derivatives."""
+class Turn(NamedTuple):
+    """Where a solver stands. After a check it starts afresh, whatever it made of that.
 
-    problem: Problem
+    Attributes:
+        start: This is the first point of an attempt, or the first after a check.
+        attempt: How many attempts have failed.
+        active: Its next request will be served.
+    """
+
+    start: Flag
+    attempt: Count
+    active: Flag
+
+
+class Move(NamedTuple):
+    """A solver's answer to an evaluation. If it `stepped`, that point is an iterate. It
+    `trusts` a correction that is sound although the Jacobian is an old one."""
+
+    request: Request
+    state: PyTree
+    stepped: Flag
+    trusts: Any = False
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """Serves requests. With `gauss_newton`, a fit needs only first derivatives.
+    `forcing(merit)` is the relative residual that an iterative solve may leave."""
+
+    problem: Any
     gauss_newton: bool
+    forcing: Callable = lambda merit: None
 
     @property
     def _is_fit(self) -> bool:
@@ -105,140 +121,94 @@ class Evaluator:
 
     @property
     def _is_quadratic(self) -> bool:
-        problem: Any = self.problem
-        return (
-            problem.holds_jacobian
-            if self._is_fit
-            else problem.minimises and problem.backend.dense
-        )
+        dense = self.problem.minimises and self.problem.backend.dense
+        return self.problem.holds_jacobian if self._is_fit else dense
 
     def empty_model(self, y: Vector) -> PyTree:
-        backend, square = (
-            self.problem.backend,
-            jnp.outer(y, y) if self.problem.backend.dense else None,
-        )
+        problem, backend = self.problem, self.problem.backend
+        square: Any = jnp.outer(y, y) if backend.dense else None
         if self._is_quadratic:
-            curvature: Any = square
             if self._is_fit:
-                misfit = jnp.zeros(self.problem.fn.program.shape[0].shape, y.dtype)
-                curvature = Secant(
-                    y, misfit, jnp.outer(y, misfit), square, jnp.array(False)
-                )
-            return blank(lambda: Quadratic.of(y, y, curvature, y > 0, y, False))
-        if self.problem.minimises or not backend.direct:
+                misfit = jnp.zeros(problem.fn.program.shape[0].shape, y.dtype)
+                square = Secant(y, misfit, jnp.outer(y, misfit), square, jnp.array(False))
+            return blank(lambda: Quadratic.of(y, y, square, y > 0, y, False))
+        if problem.minimises or not backend.direct:
             return None
-        return blank(
-            lambda: (backend.factorise(Operator(lambda v: v, y, (y,), square)), square)
-        )
+        return blank(lambda: self._factorise(Operator(lambda v: v, y, (y,), square)))
 
-    def __call__(
-        self, request: Request, model: PyTree, forcing: Callable, entrywise: Flag
-    ) -> Evaluation:
-        """`forcing(merit)` is the relative residual that an iterative solve may leave."""
+    def __call__(self, request: Request, model: PyTree, entrywise: Flag) -> Evaluation:
         serve = self._minimum if self.problem.minimises else self._root
-        return serve(request, model, forcing, entrywise)
-
-    def _root(
-        self, request: Request, model: PyTree, forcing: Callable, entrywise: Flag
-    ) -> Evaluation:
-        problem, backend, y = self.problem, self.problem.backend, request.y
-        residual, jacobian = Operator.jacobian(problem.residual, y)
-        norm, largest = maxima(residual, y)
-        merit = jnp.where(
-            (norm < jnp.inf) & (largest < jnp.inf), length(residual, norm), jnp.inf
-        )
-        fresh = (merit <= request.linearise_below) & (merit < jnp.inf)
-        wanted, matvec = fresh, jacobian.matvec
-        if backend.direct:
-            model = when(fresh, lambda: self._factorise(jacobian), model)
-            wanted |= request.correct
-            if backend.dense:
-                matvec = lambda v: matmul(model[1], v)
-
-        def solve() -> tuple[Vector, Flag]:
-            factors = model[0] if backend.direct else backend.factorise(jacobian)
-            x, ok = backend.solve(factors, matvec, -residual, rtol=forcing(merit))
-            return jnp.where(factors.singular, 0, x), ok & ~factors.singular
-
-        correction, solved = when(wanted, solve, (jnp.zeros_like(y), jnp.array(False)))
-        scale = problem.accuracy.at(y, largest, entrywise)
-        error = scale.judge(correction, solved)
-        rest = (
-            fresh,
-            correction,
-            solved & (error.relative < jnp.inf),
-            error,
-            model,
-            matvec,
-        )
-        return Evaluation(y, merit, residual, norm, scale, *rest)
+        return serve(request, model, entrywise)
 
     def _factorise(self, jacobian: Operator) -> tuple:
         jacobian = jacobian.formed() if self.problem.backend.dense else jacobian
         return self.problem.backend.factorise(jacobian), jacobian.dense
 
-    def _minimum(
-        self, request: Request, model: PyTree, forcing: Callable, entrywise: Flag
-    ) -> Evaluation:
-        problem, y = self.problem, request.y
-        assert isinstance(problem, Minimum)
-        scale = problem.accuracy.at(y, None, entrywise)
-        expand = self._expand_fit if self._is_fit else self._expand_objective
-        merit, gradient, hessian, curvature, misfit = expand(request, model)
-        merit = jnp.where(jnp.isfinite(merit) & all_finite(y), merit, jnp.inf)
+    def _newton(self, factors: Any, matvec: Matvec, b: Vector, merit: Scalar) -> tuple:
+        x, ok = self.problem.backend.solve(factors, matvec, b, False, self.forcing(merit))
+        return jnp.where(factors.singular, 0, x), ok & ~factors.singular
+
+    def _root(self, request: Request, model: PyTree, entrywise: Flag) -> Evaluation:
+        problem, backend, y = self.problem, self.problem.backend, request.y
+        residual, jacobian = Operator.jacobian(problem.residual, y)
+        norm, largest = maxima(residual, y)
+        finite = (norm < jnp.inf) & (largest < jnp.inf)
+        merit = jnp.where(finite, length(residual, norm), jnp.inf)
+        wanted = fresh = (merit <= request.linearise_below) & (merit < jnp.inf)
+        if backend.direct:
+            model = when(fresh, lambda: self._factorise(jacobian), model)
+            wanted |= request.correct
+        matvec = (lambda v: matmul(model[1], v)) if backend.dense else jacobian.matvec
+        factors = lambda: model[0] if backend.direct else backend.factorise(jacobian)
+        solve = lambda: self._newton(factors(), matvec, -residual, merit)
+        correction, solved = when(wanted, solve, (jnp.zeros_like(y), jnp.array(False)))
+        scale = problem.accuracy.at(y, largest, entrywise)
+        error = scale.judge(correction, solved)
+        newton = fresh, correction, solved & (error.relative < jnp.inf), error
+        return Evaluation(y, merit, residual, norm, scale, *newton, model, matvec)
+
+    def _minimum(self, request: Request, model: PyTree, entrywise: Flag) -> Evaluation:
+        problem, backend, box = self.problem, self.problem.backend, self.problem.box
+        y, (largest,) = request.y, maxima(request.y)
+        scale = problem.accuracy.at(y, largest, entrywise)
+        merit, gradient, hessian, curvature, misfit = self._expand(request, model)
+        merit = jnp.where(jnp.isfinite(merit) & (largest < jnp.inf), merit, jnp.inf)
         # An interior-point method stops just short of a bound.
-        box = problem.box
         held = None if box is None else box.holds(y, gradient, scale.accept_tol)
         free: Any = True if held is None else held.free
         residual, hessian = jnp.where(free, gradient, 0), restrict(hessian, free)
         (norm,) = maxima(residual)
         fresh = (merit <= request.linearise_below) & (merit < jnp.inf) & (norm < jnp.inf)
 
-        def solve() -> tuple[PyTree, Vector, Flag]:
-            if self._is_quadratic:
-                matrix, mask = curvature(), jnp.broadcast_to(free, y.shape)
-                new = Quadratic.of(
-                    y, gradient, matrix, mask, scale.size, problem.backend.tiny
-                )
-                finite = (
-                    True
-                    if self._is_fit
-                    else all_finite(jnp.where(jnp.outer(mask, mask), matrix, 0))
-                )
-                return new, jnp.where(finite, new.newton(), jnp.nan), new.regular
-            factors = problem.backend.factorise(Operator(hessian, y, (y,)))
-            x, ok = problem.backend.solve(
-                factors, hessian, -residual, rtol=forcing(merit)
-            )
-            return None, jnp.where(factors.singular, 0, x), ok & ~factors.singular
+        def solve() -> tuple:
+            if not self._is_quadratic:
+                factors = backend.factorise(Operator(hessian, y, (y,)))
+                return None, *self._newton(factors, hessian, -residual, merit)
+            matrix, mask = curvature(), jnp.broadcast_to(free, y.shape)
+            new = Quadratic.of(y, gradient, matrix, mask, scale.size, backend.tiny)
+            finite = self._is_fit or jnp.isfinite(matrix).all(where=jnp.outer(mask, mask))
+            return new, jnp.where(finite, new.newton(), jnp.nan), new.regular
 
-        new, correction, solved = when(
-            fresh, solve, (model, jnp.zeros_like(y), jnp.array(False))
-        )
+        unchanged = model, jnp.zeros_like(y), jnp.array(False)
+        new, step, solved = when(fresh, solve, unchanged)
         if self._is_quadratic:
             # At the edge of a square root's domain there is no model.
-            fresh &= all_finite(correction)
+            fresh &= jnp.isfinite(step).all()
             new, solved = select(fresh, new, model), solved & fresh
-        correction = jnp.where(jnp.isfinite(correction) & free, correction, 0)
-        error = scale.judge(correction, solved)
-        if box is not None and held is not None:
-            correction += box.snap(y, held) - y
-        rest = fresh, correction, solved, error, new, hessian
-        return Evaluation(y, merit, gradient, norm, scale, *rest, held, misfit)
+        step = jnp.where(jnp.isfinite(step) & free, step, 0)
+        correction = step if held is None else step + (box.snap(y, held) - y)
+        rest = correction, solved, scale.judge(step, solved), new, hessian, held, misfit
+        return Evaluation(y, merit, gradient, norm, scale, fresh, *rest)
 
-    def _expand_objective(self, request: Request, model: PyTree) -> tuple:
-        """The objective, its gradient and Hessian's product, and how to form the latter."""
-        assert isinstance(self.problem, Minimum)
-        y = request.y
-        (merit, gradient), linear = jax.linearize(self.problem.merit_and_gradient, y)
-        hessian = Operator(lambda v: linear(v)[1], y, (y,))
-        return merit, gradient, hessian.matvec, hessian.matrix, None
-
-    def _expand_fit(self, request: Request, model: PyTree) -> tuple:
-        assert isinstance(self.problem, Fit)
-        y = request.y
-        misfit, linear = jax.linearize(self.problem.misfit, y)
-        merit = dot(misfit, misfit) / 2
+    def _expand(self, request: Request, model: PyTree) -> tuple:
+        """The objective, its gradient, its Hessian's product and maker, and a misfit."""
+        problem, y = self.problem, request.y
+        if not self._is_fit:
+            (merit, gradient), linear = jax.linearize(problem.merit_and_gradient, y)
+            hessian = Operator(lambda v: linear(v)[1], y, (y,))
+            return merit, gradient, hessian.matvec, hessian.matrix, None
+        misfit, linear = jax.linearize(problem.misfit, y)
+        merit, noise = dot(misfit, misfit) / 2, problem.accuracy.objective_noise
         wanted = request.gradient | (merit <= request.linearise_below)
         if not self._is_quadratic:
             transpose = lambda r: jax.linear_transpose(linear, y)(r)[0]
@@ -246,6 +216,5 @@ class Evaluator:
             return merit, gradient, lambda v: transpose(linear(v)), None, None
         form = lambda: jax.vmap(linear)(jnp.eye(y.size, dtype=y.dtype))
         columns = when(wanted, form, model.secant.columns)
-        noise = self.problem.accuracy.objective_noise
         curvature = lambda: model.secant.moved(y, misfit, columns, noise)
         return merit, matmul(columns, misfit), lambda v: v, curvature, misfit

@@ -10,9 +10,8 @@ from jaxtyping import Array, PyTree
 
 from .._compile.context import quiet
 from .._compile.tracing import Traced, trace
-from .._core.layout import Layout, as_arrays
+from .._core.layout import Layout, as_arrays, promote
 from .._core.mistakes import calling
-from .._core.promotion import promote
 from .._core.reverse_rules import with_forward_mode
 from .._core.vectors import Scalar, Vector
 from .._implicit import square_residual

@@ -14,7 +14,7 @@ from .._core.layout import Layout
 from .._core.vectors import Scalar, Vector, dot, length, matmul
 from .._linear.backend import Backend, Matvec, Operator
 from .accuracy import Accuracy
-from .bounds import Box, Held, Mask
+from .bounds import Box, Held
 
 # A fit whose Jacobian has more entries than this never holds all of it at once.
 _MAX_JACOBIAN_ENTRIES = 2**24
@@ -146,9 +146,8 @@ class Fit(Minimum):
         there, here = zip(*jax.lax.map(parts, jnp.stack([y + step, y])), strict=True)
         matvec = Partial(_hessian_product, *here)
         matrix = matmul(here[0].T, here[0]) + here[1]
-        return Operator(matvec, y, (y,), matrix), _hessian_product(*there, step) - matvec(
-            step
-        )
+        drift = Partial(_hessian_product, *there)(step) - matvec(step)
+        return Operator(matvec, y, (y,), matrix), drift
 
 
 def _hessian_product(jacobian: Array, second: Array, v: Vector) -> Vector:
@@ -164,7 +163,7 @@ def _value_and_gradient(fn: Callable, y: Vector, has_aux: bool = False) -> tuple
         return fn(y), gradient[0] if has_aux else gradient
 
 
-def restrict(matvec: Matvec, free: Mask | Any) -> Matvec:
+def restrict(matvec: Matvec, free: Any) -> Matvec:
     """`matvec` on the free entries, and the identity on the others."""
     if free is True:
         return matvec

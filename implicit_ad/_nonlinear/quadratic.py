@@ -4,17 +4,15 @@ A fit's is Gauss-Newton's, or that with the structured secant term of NL2SOL (De
 and Welsch, 1981), whichever better predicted the last step.
 """
 
-import dataclasses
+from dataclasses import replace
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.vectors import Flag, Scalar, Vector, diagonal, dots, matmul, norm
-from .._linear.spectrum import Spectrum
-from .bounds import Mask
-
-Matrix = Float[Array, "n n"]
+from .._core.vectors import Flag, Mask, Matrix, Scalar, Vector, dots, matmul, norm
+from .._linear.spectrum import spectrum
 
 # NL2SOL changes to the other model only if that erred this many times less.
 _FUZZ = 1.5
@@ -33,43 +31,26 @@ class Secant(eqx.Module):
 
     def moved(self, y: Vector, misfit: Vector, columns: Array, noise: float) -> "Secant":
         """The fit at `y`. Its objective has this relative `noise`."""
-        step = y - self.y
-        gradient = matmul(columns, misfit)
+        step, gradient = y - self.y, matmul(columns, misfit)
         change = gradient - matmul(self.columns, self.misfit)
-        missed = gradient - matmul(self.columns, misfit)
-        bent = matmul(self.second, step)
+        missed, bent = gradient - matmul(self.columns, misfit), matmul(self.second, step)
         actual, predicted, bend = dots((step, missed), (step, bent), (step, change))
         sizing = jnp.fmin(jnp.abs(actual / predicted), 1)
         error, v = missed - sizing * bent, change / bend
         update = jnp.outer(error, v) + jnp.outer(v, error - jnp.sum(error * step) * v)
-        known = (self.columns != 0).any()
-        sound = known & (bend > 0) & jnp.isfinite(update).all()
+        sound = (self.columns != 0).any() & (bend > 0) & jnp.isfinite(update).all()
         second = sizing * self.second + jnp.where(sound, update, 0)
-        helps = self._augments(misfit, step, actual, predicted, noise)
-        return Secant(y, misfit, columns, second, helps)
 
-    def _augments(
-        self,
-        misfit: Vector,
-        step: Vector,
-        actual: Scalar,
-        predicted: Scalar,
-        noise: float,
-    ) -> Flag:
-        """Whether to use `second`, which `predicted` the `actual` curvature of `step`."""
         linear = self.misfit + matmul(step, self.columns)
-        pairs = ((x, x) for x in (self.misfit, linear, misfit))
-        before, expected, after = dots(*pairs)
-        miss = jnp.where(
-            jnp.abs(after - before) < noise * before, actual, after - expected
-        )
+        old, expected, new = dots(*((x, x) for x in (self.misfit, linear, misfit)))
+        miss = jnp.where(jnp.abs(new - old) < noise * old, actual, new - expected)
         bias = jnp.where(self.helps, _FUZZ, 1 / _FUZZ)
         better = jnp.abs(miss - predicted) < bias * jnp.abs(miss)
-        return better & (after > (1 - _FAST) * before)
+        return Secant(y, misfit, columns, second, better & (new > (1 - _FAST) * old))
 
 
 class Quadratic(eqx.Module):
-    """The Hessian on the `free` entries, as the `spectrum` of `H / outer(scale, scale)`.
+    """A Hessian `H` on the `free` entries: the spectrum of `H / outer(scale, scale)`.
 
     Attributes:
         scale: The root of its diagonal: for a fit, the lengths of the Jacobian's columns.
@@ -77,75 +58,69 @@ class Quadratic(eqx.Module):
     """
 
     gradient: Vector
-    spectrum: Spectrum
+    values: Vector
+    vectors: Matrix
     scale: Vector
     free: Mask
     rounding: Scalar
-    secant: Secant | None = None
+    secant: Any
 
     @classmethod
     def of(
         cls,
         y: Vector,
         gradient: Vector,
-        curvature: Matrix | Secant,
+        curvature: Any,
         free: Mask,
-        size: Vector,
-        plain: bool,
+        size: Any,
+        plain: Any,
     ) -> "Quadratic":
+        """From a `curvature` that is the Hessian or a `Secant`."""
         secant = curvature if isinstance(curvature, Secant) else None
-        both, held = free[:, None] & free[None], jnp.diag(~free).astype(y.dtype)
-        if isinstance(curvature, Secant):
-            columns, gram = curvature.columns, ~curvature.helps
-            second = jnp.where(gram, 0, curvature.second)
-            matrix = matmul(columns, columns.T) + second
-            squares = jnp.sum(columns**2, axis=1) + jnp.abs(diagonal(second))
-            terms = norm(curvature.misfit)
-        else:
+        if secant is None:
             columns, gram = jnp.zeros((y.size, 0), y.dtype), jnp.array(False)
-            matrix, terms = (curvature + curvature.T) / 2, jnp.zeros((), y.dtype)
-            squares = jnp.abs(diagonal(matrix))
+            second, terms = (curvature + curvature.T) / 2, jnp.zeros((), y.dtype)
+        else:
+            columns, gram = secant.columns, ~secant.helps
+            second, terms = jnp.where(gram, 0, secant.second), norm(secant.misfit)
+        squares = jnp.sum(columns**2, axis=1) + jnp.abs(second.ravel()[:: y.size + 1])
         # An unknown with no curvature takes its scale from its slope.
         squares = jnp.where(squares > 0, squares, jnp.abs(gradient) / size)
         scale = jnp.sqrt(jnp.where(free & (squares > 0), squares, 1))
-        factor = jnp.where(free[:, None], columns / scale[:, None], 0)
-        matrix = jnp.where(both, matrix / scale[:, None] / scale[None], held)
-        spectrum = Spectrum.of(jnp.concatenate([factor.T, held]), matrix, gram, plain)
-        gradient = jnp.where(free, gradient, 0)
+        factor, held = columns / scale[:, None], jnp.diag(~free).astype(y.dtype)
+        matrix = matmul(factor, factor.T) + second / scale[:, None] / scale[None]
+        factor = jnp.concatenate([jnp.where(free[None], factor.T, 0), held])
+        matrix = jnp.where(jnp.outer(free, free), matrix, held)
+        gradient, eps = jnp.where(free, gradient, 0), y.size * jnp.finfo(y.dtype).eps
         terms += norm(gradient / scale) + norm(jnp.where(free, scale * y, 0))
-        eps = 4 * y.size * jnp.finfo(y.dtype).eps
-        return cls(gradient, spectrum, scale, free, eps * terms, secant)
+        values, vectors = spectrum(factor, matrix, gram, plain)
+        return cls(gradient, values, vectors, scale, free, 4 * eps * terms, secant)
 
     @property
     def regular(self) -> Flag:
-        return (self.spectrum.values > 0).all()
+        return (self.values > 0).all()
 
     @property
     def slopes(self) -> Vector:
         """The gradient along each eigenvector. Along a flat one, rounding is no slope."""
-        slopes = matmul(self.spectrum.vectors, self.gradient / self.scale)
-        noise = (self.spectrum.values == 0) & (jnp.abs(slopes) <= self.rounding)
-        return jnp.where(noise, 0, slopes)
+        slopes = matmul(self.vectors, self.gradient / self.scale)
+        return jnp.where((self.values == 0) & (abs(slopes) <= self.rounding), 0, slopes)
 
     def corrected(self, y: Vector, misfit: Vector) -> "Quadratic":
         """A fit's model, with its residuals shifted so as to be `misfit` at `y`."""
-        assert self.secant is not None
         columns = self.secant.columns
         gradient = matmul(columns, misfit - matmul(y - self.secant.y, columns))
-        return dataclasses.replace(self, gradient=jnp.where(self.free, gradient, 0))
+        return replace(self, gradient=jnp.where(self.free, gradient, 0))
 
     def newton(self) -> Vector:
         """The shortest step to the minimum along the directions that curve upwards."""
-        values = self.spectrum.values
-        return self.combine(jnp.where(values > 0, -self.slopes / values, 0))
+        return self.combine(jnp.where(self.values > 0, -self.slopes / self.values, 0))
 
     def combine(self, weights: Vector) -> Vector:
         """A sum of the eigenvectors, in the units of the unknowns."""
-        return jnp.where(
-            self.free, matmul(weights, self.spectrum.vectors) / self.scale, 0
-        )
+        return jnp.where(self.free, matmul(weights, self.vectors) / self.scale, 0)
 
     def change(self, step: Vector) -> Scalar:
         """The change in the objective that it predicts."""
-        along = matmul(self.spectrum.vectors, self.scale * step)
-        return jnp.sum(along * (self.slopes + self.spectrum.values * along / 2))
+        along = matmul(self.vectors, self.scale * step)
+        return jnp.sum(along * (self.slopes + self.values * along / 2))

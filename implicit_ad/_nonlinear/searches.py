@@ -1,28 +1,28 @@
-"""How far to go. A search is given evaluations, and never calls `fn`."""
+"""How far to go. A search is given evaluations, and never calls `fn`.
 
-from typing import Any
+The constants are those of Nocedal and Wright, Numerical Optimization, chapters 3 and 4.
+"""
 
-import equinox as eqx
+from typing import Any, NamedTuple
+
 import jax.numpy as jnp
 
-from .._compile.trees import select
 from .._core.vectors import Flag, Scalar, Vector, dot, maxima
 from .evaluation import Evaluation
 from .problem import Problem
 
-# The constants are those of Nocedal and Wright, Numerical Optimization, chapters 3 and 4.
-_SUFFICIENT_DECREASE = 1e-4
-_POOR, _GOOD = 0.25, 0.75
+_SUFFICIENT_DECREASE, _POOR, _GOOD = 1e-4, 0.25, 0.75
 _MIN_FRACTION = 2.0**-30
 
 
-class Backtracking(eqx.Module):
-    """The trial that is out is `y + fraction * direction`, and each one is half the last.
+def armijo(fraction: Scalar) -> Scalar:
+    """How much of the residual a trial at this `fraction` of a step may leave."""
+    return 1 - jnp.maximum(_SUFFICIENT_DECREASE * fraction, jnp.finfo(fraction.dtype).eps)
 
-    Attributes:
-        merit: That at `y`.
-        shortest: The fraction below which to give up.
-    """
+
+class Backtracking(NamedTuple):
+    """The trial that is out is `y + fraction * direction`, and each one is half the last,
+    down to `shortest`. `merit` is that at `y`."""
 
     y: Vector
     merit: Scalar
@@ -36,42 +36,31 @@ class Backtracking(eqx.Module):
         return cls(y, zero, jnp.zeros_like(y), zero, zero)
 
     @classmethod
-    def along(
-        cls, at: Evaluation, direction: Vector, tolerances: Scalar, sizes: Scalar
-    ) -> "Backtracking":
-        """From the point of `at`, for a `direction` so many `tolerances` and `sizes` long."""
+    def along(cls, at: Evaluation, step: Vector, tolerances: Any, sizes: Any) -> Any:
+        """From the point of `at`, for a `step` so many `tolerances` and `sizes` long."""
         # An overshoot by many orders of magnitude needs as many halvings.
         floor = _MIN_FRACTION / jnp.maximum(sizes, 1) + jnp.finfo(sizes.dtype).tiny
-        shortest = jnp.clip(1 / tolerances, floor, 1)
-        usable = (tolerances > 0) & (sizes < jnp.inf)
-        return cls(at.y, at.merit, direction, usable.astype(sizes.dtype), shortest)
-
-    @staticmethod
-    def share(fraction: Scalar) -> Scalar:
-        """How much of the merit a trial at this fraction may leave, by Armijo's rule."""
-        return 1 - jnp.maximum(
-            _SUFFICIENT_DECREASE * fraction, jnp.finfo(fraction.dtype).eps
-        )
+        usable = ((tolerances > 0) & (sizes < jnp.inf)).astype(sizes.dtype)
+        return cls(at.y, at.merit, step, usable, jnp.clip(1 / tolerances, floor, 1))
 
     @property
     def target(self) -> Scalar:
-        return self.share(self.fraction) * self.merit
+        return armijo(self.fraction) * self.merit
 
     @property
     def exhausted(self) -> Flag:
         return self.fraction < self.shortest
 
     def halved(self) -> "Backtracking":
-        return eqx.tree_at(lambda search: search.fraction, self, self.fraction / 2)
+        return self._replace(fraction=self.fraction / 2)
 
     def trial(self, problem: Problem) -> Vector:
         """The point to try or, if the search is exhausted, `y`."""
-        return jnp.where(
-            self.exhausted, self.y, problem.clip(self.y + self.fraction * self.direction)
-        )
+        point = problem.clip(self.y + self.fraction * self.direction)
+        return jnp.where(self.exhausted, self.y, point)
 
 
-class TrustRadius(eqx.Module):
+class TrustRadius(NamedTuple):
     """The trial that is out is a step from `y`, `length` long in the region's metric.
 
     Attributes:
@@ -90,53 +79,27 @@ class TrustRadius(eqx.Module):
     predicted: Scalar
     hidden: Flag
 
-    @classmethod
-    def empty(cls, y: Vector) -> "TrustRadius":
-        zero = jnp.zeros((), y.dtype)
-        return cls(zero, y, zero, zero, zero, zero, jnp.array(False))
-
     def judge(self, at: Evaluation) -> tuple[Flag, Scalar]:
         """Whether to accept the trial, and the next radius."""
-        ratio = (at.merit - self.merit) / self.predicted
-        by_slopes = (
-            self.slope + dot(jnp.where(at.y == self.y, 0, at.residual), at.y - self.y)
-        ) / 2
-        ratio = jnp.where(
-            self.hidden & (ratio < _POOR), by_slopes / self.predicted, ratio
-        )
+        ratio, step = (at.merit - self.merit) / self.predicted, at.y - self.y
+        change = (self.slope + dot(jnp.where(step == 0, 0, at.residual), step)) / 2
+        ratio = jnp.where(self.hidden & (ratio < _POOR), change / self.predicted, ratio)
         accepted = at.fresh & (self.predicted < 0) & (ratio > _SUFFICIENT_DECREASE)
-        grown = jnp.where(
-            ratio > _GOOD, jnp.maximum(self.radius, 2 * self.length), self.radius
-        )
-        shrunk = (
-            jnp.where(self.length > 0, jnp.minimum(self.length, self.radius), self.radius)
-            / 2
-        )
-        return accepted, jnp.where(accepted & (ratio >= _POOR), grown, shrunk)
+        grown = jnp.maximum(self.radius, jnp.where(ratio > _GOOD, 2 * self.length, 0))
+        shrunk = jnp.fmin(jnp.where(self.length > 0, self.length, jnp.inf), self.radius)
+        return accepted, jnp.where(accepted & (ratio >= _POOR), grown, shrunk / 2)
 
-    def trying(
-        self,
-        problem: Problem,
-        step: Vector,
-        length: Scalar,
-        slope: Scalar,
-        predicted: Scalar,
-        mendable: Any,
-    ) -> tuple["TrustRadius", Any]:
-        """Itself with this trial out, and the merit at which that deserves a gradient.
+    def trying(self, problem: Problem, step: Vector, mendable: Any) -> tuple[Any, Scalar]:
+        """Itself with `step` out, and the merit at which that deserves a gradient.
 
         A poor trial that is `mendable` deserves none.
         """
         noise = problem.accuracy.objective_noise * jnp.abs(self.merit)
         # Over a step this short, curvature is lost in the rounding of any objective.
-        short = (
-            maxima(jnp.where(step == 0, 0, step / self.y))[0]
-            <= 4 * problem.layout.eps**0.5
-        )
-        hidden = short | (-predicted <= noise)
+        (relative,) = maxima(jnp.where(step == 0, 0, step / self.y))
+        short = relative <= 4 * problem.layout.eps**0.5
+        hidden = short | (-self.predicted <= noise)
         share = jnp.where(mendable, _POOR, _SUFFICIENT_DECREASE).astype(step.dtype)
-        target = self.merit + jnp.where(hidden, noise, share * predicted)
-        target = select(short, jnp.finfo(step.dtype).max, target)
-        return TrustRadius(
-            self.radius, self.y, self.merit, length, slope, predicted, hidden
-        ), target
+        target = self.merit + jnp.where(hidden, noise, share * self.predicted)
+        target = jnp.where(short, jnp.finfo(step.dtype).max, target)
+        return self._replace(hidden=hidden), target

@@ -101,7 +101,7 @@ class IterationMatrix(eqx.Module):
         """As `Backend.solve`: not differentiable, and so quicker to trace."""
         backend, factors = self._parts()
         matvec = transposed(self.matvec, b) if transpose else self.matvec
-        return backend.solve(factors, matvec, b, transpose=transpose, rtol=rtol)
+        return backend.solve(factors, matvec, b, transpose, rtol)
 
     def _parts(self) -> tuple[Backend, Factors]:
         assert self.equation.backend is not None and self.factors is not None

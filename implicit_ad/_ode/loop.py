@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from .._compile.calls import one_kernel
 from .._compile.trees import floats, put, rows_like, select, stop_gradient, take
 from .._compile.unstable import unvmap_any
-from .._core import progress
+from .._core.display import report_end, report_fraction
 from .._core.results import Code, first_failure
 from .._core.vectors import Flag, Scalar, Vector, all_finite, rms
 from .controller import Pace, smallest_step
@@ -127,7 +127,7 @@ def _integrate(problem: Problem, recording: Recording | None, skip: Any) -> Traj
         (front, ys, segments, history, jnp.int32(-1)),
     )
     if problem.progress:
-        progress.close("odeint", front.tally.code == Code.success)
+        report_end("odeint", front.tally.code == Code.success)
     segments = jax.tree.map(lambda x: x[:rows], segments)
     return Trajectory(ys[:-1], front.node.value, segments, front.tally, history)
 
@@ -202,7 +202,7 @@ class _Loop:
         front = self._next(front, pushed, probe, error, accepted, reached)
         if problem.progress:
             done = (front.node.value.t - problem.t0) / (problem.ts[-1] - problem.t0)
-            shown = progress.report_fraction("odeint", shown, done, ~front.done)
+            shown = report_fraction("odeint", shown, done, ~front.done)
         return front, ys, segments, history, shown
 
     def _error(self, front: _Front, pushed: Pushed[_Trial]) -> tuple[Any, Scalar]:
@@ -341,5 +341,5 @@ class _Loop:
             return Code.no_steady_state
         if log is None:
             return Code.ode_max_steps
-        mostly_events = 2 * log.counts.sum() > front.tally.steps
+        mostly_events = 2 * log.counts.sum(dtype=jnp.int32) > front.tally.steps
         return jnp.where(mostly_events, Code.events_pile_up, Code.ode_max_steps)

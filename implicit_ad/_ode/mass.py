@@ -10,7 +10,7 @@ from .._compile.context import portable
 from .._compile.trees import is_tracer, stop_gradient
 from .._core.layout import Layout
 from .._core.vectors import Flag, Vector, matmul, nonzero_or_one
-from .._linear.inverse import gauss_jordan
+from .._linear.dense import gauss_jordan
 
 # Singular values below this many rounding errors, after scaling, count as zero.
 _RANK_TOLERANCE = 10

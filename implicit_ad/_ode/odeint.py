@@ -10,10 +10,9 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from .._compile.sharding import on_any_mesh
 from .._compile.trees import stop_gradient
-from .._core.extras import require
 from .._core.failure import OnFailure
 from .._core.layout import Layout
-from .._core.mistakes import wrong_kind
+from .._core.mistakes import require, wrong_kind
 from .._core.results import Code, first_failure
 from .._core.solution import Solution
 from .adjoints.base import AbstractODEAdjoint

@@ -62,5 +62,6 @@ def _first(count: Array, rows: Array) -> Array:
 
     The NaN is added, not selected, so that an unmasked use of it still has a cotangent.
     """
-    padding = jnp.where(jnp.arange(len(rows)) < count, 0, jnp.nan).astype(rows.dtype)
+    filled = jnp.arange(len(rows), dtype=jnp.int32) < count
+    padding = jnp.where(filled, 0, jnp.nan).astype(rows.dtype)
     return rows + padding.reshape(-1, *(1,) * (rows.ndim - 1))

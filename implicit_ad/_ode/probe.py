@@ -11,9 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from .._compile.trees import select
-from .._core.noise import noise
 from .._core.tolerance import Tolerance
-from .._core.vectors import Flag, Scalar, Vector, all_finite, max_norm, rms
+from .._core.vectors import Flag, Scalar, Vector, all_finite, max_norm, noise, rms
 
 # The tangent has no scale of its own, so its error is judged against its own size. If
 # that is only rounding noise, no step satisfies it. Each step in a row that it rejects is

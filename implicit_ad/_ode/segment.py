@@ -35,7 +35,7 @@ class DenseOutput(eqx.Module):
 
     @property
     def step_ts(self) -> Float[Array, " steps"]:
-        i = jnp.arange(len(self.segments.t0))
+        i = jnp.arange(len(self.segments.t0), dtype=jnp.int32)
         last = jnp.where(i == self.count, self.end, jnp.nan)
         return jnp.where(i < self.count, self.segments.t0, last)
 

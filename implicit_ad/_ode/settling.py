@@ -6,8 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from .._compile.trees import select
-from .._core.noise import noise
-from .._core.vectors import Flag, Scalar, Vector, max_norm
+from .._core.vectors import Flag, Scalar, Vector, max_norm, noise
 from .equation import Equation
 from .mass import row_scales
 

@@ -11,10 +11,9 @@ from jaxtyping import Array, Int, PyTree
 
 from .._compile.context import quiet
 from .._compile.tracing import Traced, trace
-from .._compile.unstable import weak_float
-from .._core.layout import Layout, as_arrays
+from .._compile.trees import weak_float
+from .._core.layout import Layout, as_arrays, promote
 from .._core.mistakes import calling, wrong_kind
-from .._core.promotion import promote
 from .._core.results import Code, first_failure
 from .._core.tolerance import Tolerance
 from .._core.vectors import Scalar, Vector
@@ -63,7 +62,7 @@ class Setup:
             y0 = promote(as_arrays(y0, "y0"), slope, to_complex=True)
         layout = Layout.of(y0)
         y = layout.flatten(y0)
-        t = t0.astype(jnp.promote_types(t0.dtype, y.dtype))
+        t = t0.astype(max(t0.dtype, y.dtype, key=lambda dtype: dtype.itemsize))
         fn = _trace_state(field, "field", args, layout, t)
         tolerance = Tolerance.of(solver, layout, solver._default_tolerances)
         controller = Controller.of(solver, t.dtype)

@@ -15,10 +15,9 @@ from .._compile.trees import floats, partial_jvp, stop_gradient, without_zeros
 from .._core.derivatives import attach
 from .._core.failure import OnFailure, differentiate_if
 from .._core.layout import Layout
-from .._core.noise import noise
 from .._core.results import Code, Result
 from .._core.solution import Solution
-from .._core.vectors import Flag, Scalar, Vector, max_norm
+from .._core.vectors import Flag, Scalar, Vector, max_norm, noise
 from .._implicit import implicit_jvp
 from .._linear.backend import Backend, System
 from .._linear.choice import choose

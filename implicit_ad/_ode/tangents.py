@@ -37,5 +37,7 @@ def push(
         return eqx.partition(fn(*with_floats((params, *values), leaves)), is_inexact)
 
     tangents = [*direction, *floats([x.tangent for x in inputs])]
-    out, tangent, rest = partial_jvp(on_floats, floats((params, values)), tangents, True)
+    out, tangent, rest = partial_jvp(
+        on_floats, floats((params, values)), tangents, has_aux=True
+    )
     return Pushed(eqx.combine(out, rest), tangent)

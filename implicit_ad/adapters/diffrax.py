@@ -9,7 +9,7 @@ from jaxtyping import Array, PyTree
 
 from .. import AbstractStepper, ODEStep
 from .._compile.trees import select
-from .._core.extras import require
+from .._core.mistakes import require
 from .._core.vectors import nonzero_or_one
 
 if TYPE_CHECKING:

@@ -81,23 +81,23 @@ def test_size_and_structure_decide(fn, n, stepper, name):
 
 
 @pytest.mark.parametrize("stepper", [False, True])
-def test_a_stencil_is_sparse_unless_the_program_is_portable(asdex, stepper):
+def test_a_stencil_is_sparse_unless_the_program_is_portable(stepper):
     assert backend_for(stencil(20, 20), 400, stepper=stepper).name == "sparse"
     with portable(True):
         assert backend_for(stencil(20, 20), 400, stepper=stepper).name != "sparse"
 
 
-def test_a_pattern_that_would_fill_in_is_not_factorised(asdex):
+def test_a_pattern_that_would_fill_in_is_not_factorised():
     first, second = np.random.default_rng(0).integers(0, 10_000, (2, 10_000))
     assert backend_for(lambda y: 3 * y + y[first] + y[second], 10_000).name == "krylov"
 
 
 def test_the_choice_needs_no_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "asdex", None)
-    assert backend_for(stencil(19, 19), 361).name == "krylov+dense"
+    assert backend_for(stencil(19, 19), 361).name == "sparse"
 
 
-def test_an_automatic_host_solver_is_left_out_of_exported_programs(asdex):
+def test_an_automatic_host_solver_is_left_out_of_exported_programs():
     fn, p = lambda y, p: laplacian(y) - p, jnp.zeros((20, 20))
     gradient = jax.jit(jax.grad(lambda p: derivative_only(fn, 0 * p, p).sum()))
     assert "callback" in gradient.lower(p).as_text()

@@ -66,7 +66,8 @@ def test_restarts_reach_the_solution_of_a_large_convection_problem():
     shape = 100, 100
     fn = lambda v: (laplacian(u := v.reshape(shape)) + u - jnp.roll(u, 1, 0)).ravel()
     backend, x = backend_for(fn, 100**2, iad.Krylov()), jnp.sin(jnp.arange(100.0**2))
-    solve = lambda b: backend.solve(backend.factorise(Operator(fn, b, (b,))), fn, b)
+    factors = lambda b: backend.factorise(Operator(fn, b, (b,)))
+    solve = lambda b: backend.solve(factors(b), fn, b, False, None)
     found, ok = jax.jit(solve)(fn(x))
     assert ok
     np.testing.assert_allclose(found, x, atol=1e-7)

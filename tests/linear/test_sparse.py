@@ -1,6 +1,6 @@
 import functools
-import sys
 import threading
+import types
 
 import jax
 import jax.numpy as jnp
@@ -190,6 +190,12 @@ def test_a_pattern_may_take_any_usual_form(form):
     np.testing.assert_array_equal(found, matrix != 0)
 
 
+def test_a_pattern_may_be_asdexs_rows_and_columns():
+    given = types.SimpleNamespace(rows=[0, 2], cols=[1, 0], shape=(3, 3))
+    found = iad.SparseLU(given).sparsity.matrix.toarray()
+    np.testing.assert_array_equal(found, [[1, 1, 0], [0, 1, 0], [1, 0, 1]])
+
+
 def test_a_bad_pattern_is_named():
     with pytest.raises(ValueError, match="square"):
         iad.SparseLU(np.ones((2, 3)))
@@ -199,9 +205,9 @@ def test_a_bad_pattern_is_named():
         jax.jit(iad.SparseLU)(jnp.eye(3))
 
 
-def test_the_plain_colouring_separates_the_columns_of_each_row():
+def test_the_colouring_separates_the_columns_of_each_row():
     grid = GRID.sparsity
-    colours = pattern._first_fit(grid.rows, grid.matrix.indices, grid.size)
+    colours = pattern._colour(grid.rows, grid.matrix.indices, grid.size)
     pairs = set(zip(grid.rows, colours[grid.matrix.indices], strict=True))
     assert len(pairs) == grid.matrix.nnz and colours.max() < 13
 
@@ -215,7 +221,7 @@ def test_float64_survives_where_it_is_enabled_for_one_thread():
             fn = lambda v: 3 * v
             backend = backend_for(fn, n, solver)
             factors = lambda b: backend.factorise(Operator(fn, b, (b,)))
-            solve = jax.jit(lambda b: backend.solve(factors(b), fn, b)[0])
+            solve = jax.jit(lambda b: backend.solve(factors(b), fn, b, False, None)[0])
             errors.extend(
                 np.abs(3 * np.asarray(solve(np.ones(n))) - 1).max() for _ in range(9)
             )
@@ -257,11 +263,19 @@ FUNCTIONS = {
         y.reshape(6, 6), KERNEL, "same"
     ).ravel(),
     "blocks": lambda y: jnp.tanh(y.reshape(12, 3) @ KERNEL / 30).ravel(),
+    "channels": lambda y: jax.lax.conv(
+        y.reshape(1, 2, 3, 6), np.ones((2, 2, 1, 3)), (1, 1), "SAME"
+    ).ravel(),
+    "einsum": lambda y: jnp.einsum(
+        "jbk,bij->ibk", y.reshape(3, 2, 6), np.ones((2, 3, 3))
+    ).ravel(),
+    "windows": lambda y: jax.lax.dynamic_update_slice(y[::-1], y[3:9] * y[0], (20,)),
+    "scalars": lambda y: jnp.stack([y[i] * y[5 * i % 36] for i in range(36)]),
+    "transposed": lambda y: jnp.tile(y.reshape(4, 9).T.ravel()[:18], 2),
     "constraint": lambda y: jnp.append(y[1:] * y[:-1], y.sum()),
 }
 
 
-@pytest.mark.usefixtures("asdex")
 class TestDetection:
     @pytest.mark.parametrize("name", FUNCTIONS)
     def test_finds_the_pattern_of_the_jacobian(self, name):
@@ -279,10 +293,10 @@ class TestDetection:
 
         assert backend_for(fn, 9, iad.SparseLU()).pattern.matrix.nnz == 4 * 9
 
-    def test_is_repeated_only_for_new_indices(self, asdex, monkeypatch):
-        calls, original = [], asdex.jacobian_sparsity
-        counted = lambda *args: calls.append(1) or original(*args)
-        monkeypatch.setattr(asdex, "jacobian_sparsity", counted)
+    def test_is_repeated_only_for_new_indices(self, monkeypatch):
+        calls, original = [], pattern.Pattern.of
+        counted = lambda *args, **given: calls.append(1) or original(*args, **given)
+        monkeypatch.setattr(pattern.Pattern, "of", counted)
         for scale, by in [(1.0, 1), (2.0, 1), (2.0, 4)]:
             scales, indices = np.full(7, scale), np.roll(np.arange(7), by)
             fn = functools.partial(lambda a, i, y: a * y[i], scales, indices)
@@ -297,9 +311,3 @@ class TestDetection:
     def test_says_why_it_cannot(self, fn, reason):
         with pytest.raises(ValueError, match=f"{reason}.*Pass the pattern"):
             backend_for(fn, 100_000, iad.SparseLU())
-
-
-def test_detection_names_the_extra_that_it_lacks(monkeypatch):
-    monkeypatch.setitem(sys.modules, "asdex", None)
-    with pytest.raises(ImportError, match="sparse"):
-        backend_for(lambda y: y[::-1], 11, iad.SparseLU())

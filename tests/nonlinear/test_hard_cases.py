@@ -28,7 +28,7 @@ def test_a_line_in_unix_milliseconds_is_right_or_not_ok(solve, dtype):
     if dtype == np.float64 and sol.ok:
         np.testing.assert_allclose(1000 * sol.value[1], 0.0753136, rtol=1e-5)
     elif sol.ok:
-        # In float32 the times are all one number, so any level line through the mean fits.
+        # In float32 the times are all one number, so any line through the mean fits.
         np.testing.assert_allclose(np.mean(misfit(sol.value, None)), 0, atol=1e-5)
 
 

@@ -1,120 +1,189 @@
-"""Finding the sparsity of a Jacobian with asdex, once for each function."""
+"""Finding the sparsity of a Jacobian from the jaxpr of its product with a vector.
+
+Each array in that jaxpr gets a boolean matrix: which unknowns reach each of its entries.
+An operation that only moves entries is run on their numbers, to see where they go.
+"""
 
 import functools
 import hashlib
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import scipy
+from scipy import sparse
 
-from ..._compile.tracing import Program, Traced, trace
+from ..._compile.jaxprs import as_function
+from ..._compile.tracing import trace
 from ..._compile.trees import is_inexact, is_tracer
-from ..._compile.unstable import eval_context
+from ..._compile.unstable import Literal, eval_context
 from ..backend import System
-from .pattern import Pattern, import_asdex
-from .skeleton import Skeleton, Undetectable
+from .pattern import Pattern
 
-# What Python's sets take.
-_BYTES_PER_SET, _BYTES_PER_MEMBER = 220, 50
+_ENTRYWISE = """add add_any complex conj convert_element_type copy copy_p device_put div
+    imag mul name neg real reduce_precision select_n sharding_constraint sub""".split()  # noqa: SIM905
+_MOVES = """broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather pad rev
+    scatter slice split stack tile transpose unstack""".split()  # noqa: SIM905
+_CALLS = "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"
 
-
-class Limits(NamedTuple):
-    """When to give up on detection.
-
-    Attributes:
-        memory: The bytes that it may take.
-        paths: The mean number of ways in which the unknowns reach one equation.
-        inner_product: The length of the rows in a matrix product.
-    """
-
-    memory: float
-    paths: float = np.inf
-    inner_product: float = np.inf
+# What does not depend on the vector is a thunk for its value, or `None` if not known.
+_Value: TypeAlias = sparse.csr_array | Callable[[], Any] | None
 
 
-@functools.lru_cache(maxsize=16)
-def _indices_read(program: Program, readable: tuple[bool, ...]) -> set[int]:
-    """Which of a program's arrays are known to serve as indices. Detection adds to it."""
-    return set()
+class Undetectable(Exception):
+    """The sparsity cannot be found. The message says why."""
+
+
+class Limit(NamedTuple):
+    """The most entries in any array's pattern, and terms in a matrix product's sums."""
+
+    entries: int
+    terms: float = np.inf
+
+    def check(self, entries: Any, terms: int = 0) -> None:
+        if entries > self.entries or terms > self.terms:
+            raise Undetectable("it is too large or too dense")
 
 
 @functools.lru_cache(maxsize=32)
-def _outcome(program: Program, *conditions: Any) -> list[Pattern | str]:
-    """A place for the pattern, or for the reason that there is none."""
+def _memo(*key: Any) -> list:
     return []
 
 
-def detect(system: System, limits: Limits) -> Pattern:
+def detect(system: System, limit: Limit) -> Pattern:
     """The pattern of the Jacobian of `system.fn` at any point, with any coefficients."""
-    fn = trace(lambda _, y: system.fn(y), None, system.y)
+    fn, y = trace(lambda _, y: system.fn(y), None, system.y), system.y
     # Only indices are read: a coefficient that is zero now need not stay so.
     readable = tuple(not (is_tracer(x) or is_inexact(x)) for x in fn.consts)
-    indices = _indices_read(fn.program, readable)
-
-    def read(i: int) -> Any:
-        indices.add(i)
-        return fn.consts[i]
-
-    def place() -> list[Pattern | str]:
-        values = [(i, _digest(fn.consts[i])) for i in sorted(indices)]
-        return _outcome(fn.program, readable, limits, *values)
-
-    outcome: Pattern | str
-    if known := place():
-        outcome = known[0]
-    else:
-        thunks = [
-            functools.partial(read, i) if r else None for i, r in enumerate(readable)
-        ]
-        try:
-            outcome = _detect(fn, system.y, thunks, limits)
-        except Undetectable as error:
-            outcome = str(error)
-        place().append(outcome)
-    if isinstance(outcome, str):
-        raise Undetectable(outcome)
-    return outcome
+    read = _memo(fn.program, readable)
+    digest = lambda i: hashlib.sha256(np.asarray(fn.consts[i]).tobytes()).digest()
+    found = lambda: _memo(fn.program, readable, limit, *map(digest, sorted({*read})))
+    if not found():
+        tangent = lambda consts, y, v: jax.jvp(fn.with_consts(consts), (y,), (v,))[1]
+        closed = jax.make_jaxpr(tangent)(fn.consts, y, y)
+        thunk = lambda i: lambda: (read.append(i), fn.consts[i])[1]  # type: ignore[func-returns-value]
+        known = [thunk(i) if flag else None for i, flag in enumerate(readable)]
+        identity = sparse.eye_array(y.size, dtype=bool, format="csr")
+        with eval_context():
+            (out,) = _run(closed, [*known, None, identity], limit)
+        found().append(Pattern.of(out if sparse.issparse(out) else identity, given=False))
+    return found()[0]
 
 
-def _digest(x: Any) -> bytes:
-    return hashlib.sha256(np.asarray(x).tobytes()).digest()
+def _run(closed: Any, inputs: list[_Value], limit: Limit) -> list[_Value]:
+    jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    constant = lambda x: None if is_tracer(x) else lambda: x
+    variables = [*jaxpr.constvars, *jaxpr.invars]
+    values = dict(zip(variables, [*map(constant, consts), *inputs], strict=True))
+    read = lambda v: constant(v.val) if isinstance(v, Literal) else values[v]
+    for eqn in jaxpr.eqns:
+        results = _equation(eqn, list(map(read, eqn.invars)), limit)
+        values.update(zip(eqn.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
 
 
-def _detect(fn: Traced, y: Any, known: list, limits: Limits) -> Pattern:
-    tangent = lambda consts, y, v: jax.jvp(fn.with_consts(consts), (y,), (v,))[1]
-    closed = jax.make_jaxpr(tangent)(fn.consts, y, y)
-    skeleton = lambda: Skeleton(closed, [*known, None])
-    with eval_context():
-        ones = np.ones(y.size, np.float32)
-        try:
-            _check_cost(skeleton, ones, limits)
-            found = import_asdex().jacobian_sparsity(lambda v: skeleton()(v), ones)
-        except (Undetectable, ModuleNotFoundError):
-            raise
-        except Exception as error:
-            # That includes a release of asdex which cannot be imported with this JAX.
-            raise Undetectable(f"asdex failed ({error!r})") from error
-    entries = np.ones(len(found.rows), bool), (found.rows, found.cols)
-    return Pattern.of(scipy.sparse.coo_array(entries, (y.size, y.size)), given=False)
+def _equation(eqn: Any, inputs: list, limit: Limit) -> list[_Value]:
+    name, count = eqn.primitive.name, len(eqn.outvars)
+    linear = [i for i, x in enumerate(inputs) if sparse.issparse(x)]
+    if name in _CALLS:
+        return _run(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], inputs, limit)
+    if not linear:
+        results = functools.cache(lambda: as_function(eqn)([x() for x in inputs]))
+        known = all(x is not None for x in inputs)
+        return [(lambda i=i: results()[i]) if known else None for i in range(count)]  # type: ignore[misc]
+    if name == "cond":
+        branches = [_run(branch, inputs[1:], limit) for branch in eqn.params["branches"]]
+        return [_union(list(results)) for results in zip(*branches, strict=True)]
+    shapes, out = [v.aval.shape for v in eqn.invars], eqn.outvars[0].aval.shape
+    # Float32 holds the numbers of this many entries exactly.
+    Limit(min(limit.entries, 2**24)).check(max(map(math.prod, [*shapes, out])))
+    rows = functools.partial(_rows, limit=limit)
+    if name in ("reshape", "squeeze") and eqn.params.get("dimensions") in (None, ()):
+        return inputs[:1]
+    if name in _ENTRYWISE:
+        spread = lambda i: rows(inputs[i], np.broadcast_to(_numbers(shapes[i]), out))
+        return [_union([inputs[i] if shapes[i] == out else spread(i) for i in linear])]
+    if name in (*_MOVES, "reshape", "squeeze"):
+        starts = np.cumsum([0, *(inputs[i].shape[0] for i in linear)])
+        numbered = {i: _numbers(shapes[i]) + starts[k] for k, i in enumerate(linear)}
+        stacked = sparse.vstack([inputs[i] for i in linear], format="csr")
+        return [rows(stacked, x) for x in _apply(eqn, inputs, numbered)]
+    return [_union([_summed(eqn, inputs, i, limit) for i in linear])]
 
 
-def _check_cost(skeleton: Callable[[], Skeleton], ones: Any, limits: Limits) -> None:
-    def count(ones: Any) -> tuple:
-        counter = skeleton()
-        paths = counter(ones)
-        if counter.widest > limits.inner_product:
-            raise Undetectable("it multiplies by a dense matrix")
-        # The input, the output and the lists of the output's entries are held too.
-        arrays = [ones, paths, paths, *counter.sums]
-        members = sum(jnp.minimum(x, ones.size).sum() for x in arrays)
-        return paths.mean(), members, float(sum(x.size for x in arrays))
+def _summed(eqn: Any, inputs: list, i: int, limit: Limit) -> _Value:
+    """What input `i` gives to an operation that adds entries."""
+    name, params, x = eqn.primitive.name, eqn.params, inputs[i]
+    numbers, out = _numbers(eqn.invars[i].aval.shape), eqn.outvars[0].aval.shape
+    if name == "scatter-add":
+        zeros, at, updates = map(_operand, inputs, eqn.invars)
+        layout = params["dimension_numbers"]
+        add = lambda u: jax.lax.scatter_add(zeros, at, u, layout, mode=params["mode"])
+        targets = jax.linear_transpose(add, updates)(np.float32(_numbers(out)))[0]
+        return _collect(x, targets, math.prod(out)) if i else x
+    if name == "conv_general_dilated" and i == 0:
+        shape, axis = eqn.invars[1].aval.shape, params["dimension_numbers"].rhs_spec[0]
+        taps = _numbers([*shape[:axis], 1, *shape[axis + 1 :]])
+        limit.check(4 * taps.size * math.prod(out))
+        kernels = (np.broadcast_to(taps == k, shape) for k in taps.flat)
+        shifted = (_apply(eqn, inputs, {0: numbers, 1: k})[0] for k in kernels)
+        return _union([_rows(x, where, limit) for where in shifted])
+    if name not in ("cumsum", "dot_general", "reduce_sum"):
+        raise Undetectable(f"its derivative uses the primitive `{name}`")
+    summed, batch = params.get("axes", (params.get("axis"),)), ()
+    if name == "dot_general":
+        summed, batch = (pair[i] for pair in params["dimension_numbers"])
+    totals = _numbers([1 if a in summed else n for a, n in enumerate(numbers.shape)])
+    x = _collect(x, np.broadcast_to(totals, numbers.shape), totals.size)
+    if name == "dot_general":
+        limit.check(0, min(numbers.size // totals.size, math.prod(out)))
+        # Its axes are the batch's, then the left operand's own, then the right's.
+        members = math.prod(out[: len(batch)])
+        totals = np.moveaxis(totals, batch, range(len(batch))).reshape(members, -1)
+        totals = np.stack([totals] * (math.prod(out) // totals.size), 2 - i)
+    return _rows(x, np.broadcast_to(totals, out) if name == "cumsum" else totals, limit)
 
-    paths, members, sets = map(float, jax.jit(count)(ones))
-    memory = _BYTES_PER_SET * sets + _BYTES_PER_MEMBER * members
-    if not (paths <= limits.paths and memory <= limits.memory):
+
+def _numbers(shape: Any) -> np.ndarray:
+    """Entries are numbered from one. Zero is for those that no unknown reaches."""
+    return np.arange(1, math.prod(shape) + 1).reshape(shape)
+
+
+def _rows(reach: Any, numbers: Any, limit: Limit) -> sparse.csr_array:
+    numbers = np.asarray(numbers, np.int32).ravel()
+    nothing = sparse.csr_array((1, reach.shape[1]), dtype=bool)
+    padded = sparse.vstack([nothing, reach], "csr")
+    limit.check(np.diff(padded.indptr)[numbers].sum())
+    return padded[numbers]
+
+
+def _collect(reach: Any, targets: Any, size: int) -> sparse.csr_array:
+    where = np.asarray(targets, np.int32).ravel(), np.arange(reach.shape[0])
+    sums = sparse.csr_array((where[0] > 0, where), (size + 1, reach.shape[0]))
+    return sums[1:] @ reach
+
+
+def _union(values: list) -> _Value:
+    matrices = list({id(x): x for x in values if sparse.issparse(x)}.values())
+    return sum(matrices[1:], matrices[0]) if matrices else None
+
+
+def _operand(x: _Value, variable: Any) -> Any:
+    if is_inexact(variable.aval):
+        return np.zeros(variable.aval.shape, np.float32)
+    if not callable(x):
         raise Undetectable(
-            f"it is too large or too dense, and this could take {memory / 1e9:,.0f} GB"
+            "it indexes by an array that is traced (an argument of a jitted function is; "
+            "an array that it closes over is not)"
         )
+    return np.asarray(x(), variable.aval.dtype)
+
+
+def _apply(eqn: Any, inputs: list, given: dict[int, np.ndarray]) -> list:
+    """The equation in float32, on the `given` inputs, its own indices, and else zeros."""
+    pairs = enumerate(zip(inputs, eqn.invars, strict=True))
+    operands = [np.float32(given[i]) if i in given else _operand(*p) for i, p in pairs]
+    plain = {"preferred_element_type": None, "fill_value": 0}
+    params = {key: plain.get(key, value) for key, value in eqn.params.items()}
+    return as_function(eqn.replace(params=params))(operands)

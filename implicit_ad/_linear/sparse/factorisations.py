@@ -17,10 +17,8 @@ _MAX_BAND = 32
 _PIVOT_THRESHOLD = 0.01
 # Narrow panels suit the small supernodes of a stencil.
 _SUPERNODES = {"panel_size": 4, "relax": 2}
-_SYMMETRIC_MODE: dict[str, Any] = {
-    "diag_pivot_thresh": _PIVOT_THRESHOLD,
-    "options": {"SymmetricMode": True},
-}
+_SYMMETRIC_MODE: dict[str, Any] = {"options": {"SymmetricMode": True}}
+_SYMMETRIC_MODE["diag_pivot_thresh"] = _PIVOT_THRESHOLD
 
 
 class LU(NamedTuple):
@@ -66,15 +64,11 @@ class Plan:
         band.reshape(-1)[self._slots] = entries
         widths = self._lower, self._upper
         if widths == (1, 1) and len(band) > 2:
-            gttrf, gttrs = scipy.linalg.get_lapack_funcs(
-                ("gttrf", "gttrs"), dtype=entries.dtype
-            )
+            gttrf, gttrs = scipy.linalg.get_lapack_funcs(("gttrf", "gttrs"), [entries])
             *factors, info = gttrf(band[:-1, 3], band[:, 2], band[1:, 1])
             solve = lambda b, transpose: gttrs(*factors, b, "NT"[transpose])[0]
         else:
-            gbtrf, gbtrs = scipy.linalg.get_lapack_funcs(
-                ("gbtrf", "gbtrs"), dtype=entries.dtype
-            )
+            gbtrf, gbtrs = scipy.linalg.get_lapack_funcs(("gbtrf", "gbtrs"), [entries])
             lu, pivots, info = gbtrf(band.T, *widths, overwrite_ab=True)
             solve = lambda b, transpose: gbtrs(lu, *widths, b, pivots, int(transpose))[0]
         return None if info else LU(_reordered(solve, self._order), band.nbytes)

@@ -54,9 +54,7 @@ class Solve:
             x[part] = self._solve(own, member, tightest, b[part])
         return x
 
-    def _solve(
-        self, values: np.ndarray, member: int, rtol: Any, b: np.ndarray
-    ) -> np.ndarray:
+    def _solve(self, values: np.ndarray, member: int, rtol: Any, b: np.ndarray) -> Any:
         if self.reuse and not b.any():
             return np.zeros_like(b)
         with _lock, np.errstate(all="ignore"):

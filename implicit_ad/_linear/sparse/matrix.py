@@ -27,9 +27,7 @@ class Inverse(NamedTuple):
 
     def __call__(self, b: np.ndarray, transpose: bool) -> np.ndarray:
         """The solution for `b`, or for each row of `b`."""
-        before, after = (
-            (self.columns, self.rows) if transpose else (self.rows, self.columns)
-        )
+        before, after = (self.rows, self.columns)[:: -1 if transpose else 1]
         return after * self.lu.solve((before * b).T, transpose).T
 
 

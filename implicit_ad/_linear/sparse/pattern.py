@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from types import ModuleType
 from typing import Any
 
 import jax
@@ -13,18 +12,10 @@ import numpy as np
 import scipy
 from jaxtyping import Array, Inexact
 
-from ..._compile.unstable import old_core_names
-from ..._core.extras import require
-from ..backend import Operator
-from ..products import map_products
+from ..backend import Operator, map_products
 
 # A row with this many more entries than the rest is cheaper by a transposed product.
 _LONG_ROW = 32
-
-
-def import_asdex() -> ModuleType:
-    with old_core_names():
-        return require("asdex", "sparse")
 
 
 class Pattern:
@@ -64,9 +55,8 @@ class Pattern:
     @functools.cached_property
     def rows(self) -> np.ndarray:
         """The row of each entry."""
-        return np.repeat(
-            np.arange(self.size, dtype=np.int32), np.diff(self.matrix.indptr)
-        )
+        lengths = np.diff(self.matrix.indptr)
+        return np.repeat(np.arange(self.size, dtype=np.int32), lengths)
 
     @functools.cached_property
     def long_rows(self) -> np.ndarray:
@@ -107,9 +97,8 @@ class Pattern:
         if not len(self.long_rows):
             return columns
         transpose = jax.linear_transpose(operator.matvec, operator.like)
-        (rows,) = jax.vmap(transpose)(
-            jax.nn.one_hot(self.long_rows, self.size, dtype=dtype)
-        )
+        units = jax.nn.one_hot(self.long_rows, self.size, dtype=dtype)
+        (rows,) = jax.vmap(transpose)(units)
         return jnp.concatenate([rows, columns])
 
     @functools.cached_property
@@ -135,9 +124,7 @@ class Pattern:
         degrees = np.diff(graph.indptr)
         ordinary = degrees <= 10 * np.median(degrees) + _LONG_ROW
         graph = graph[ordinary][:, ordinary]
-        place = np.argsort(
-            scipy.sparse.csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True)
-        )
+        place = np.argsort(scipy.sparse.csgraph.reverse_cuthill_mckee(graph, True))
         rows, columns = graph.nonzero()
         return int(np.abs(place[rows] - place[columns]).max() + np.sum(~ordinary))
 
@@ -149,21 +136,12 @@ def _shared(pattern: Pattern) -> Pattern:
 
 
 def _colour(rows: np.ndarray, columns: np.ndarray, n: int) -> np.ndarray:
+    """By diagonals for a full band, and otherwise the first colour that fits."""
     width = int(np.ptp(columns - rows)) + 1
     if width <= np.bincount(rows).max():
         return np.arange(n, dtype=np.int32) % width
-    try:
-        asdex = import_asdex()
-    except ImportError:
-        return _first_fit(rows, columns, n)
-    return asdex.color_cols(asdex.SparsityPattern.from_coo(rows, columns, (n, n)))[0]
-
-
-def _first_fit(rows: np.ndarray, columns: np.ndarray, n: int) -> np.ndarray:
-    """A plain colouring, so that a given pattern needs no extra."""
-    by_column = scipy.sparse.csc_array(
-        (np.ones(len(rows), bool), (rows, columns)), (n, n)
-    )
+    where = np.ones(len(rows), bool), (rows, columns)
+    by_column = scipy.sparse.csc_array(where, (n, n))
     taken, colours = [0] * n, np.zeros(n, np.int32)
     for j, members in enumerate(np.split(by_column.indices, by_column.indptr[1:-1])):
         mask = 0

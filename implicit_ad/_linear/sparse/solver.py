@@ -11,17 +11,16 @@ import numpy as np
 import scipy
 from jaxtyping import Array
 
+from ..._compile.callback import call_host
 from ..._compile.trees import is_tracer
 from ..._core.vectors import Flag, Scalar, Vector, all_finite
 from ..backend import ROUGH, Backend, Factors, Matvec, Operator, System
 from . import host
-from .callback import call_host
-from .detection import Limits, detect
+from .detection import Limit, Undetectable, detect
 from .factorisations import plan_for
 from .pattern import Pattern
-from .skeleton import Undetectable
 
-_LIMITS = Limits(memory=5e9)
+_DETECTION = Limit(2**27)
 _MAX_COMPRESSED_BYTES = 2 * 2**30
 
 
@@ -42,7 +41,7 @@ class SparseLU(eqx.Module):
             flattened leaves of `y0`, in order; a complex leaf counts its real parts and
             then its imaginary parts. For a stepper it covers the field and the mass.
             The diagonal is always included. If it misses an entry, the solve fails.
-            `None` detects it with asdex, which the `sparse` extra installs.
+            `None` detects it.
 
     Example:
         ```python
@@ -90,7 +89,7 @@ def pattern_for(settings: SparseLU, system: System) -> Pattern:
     """The given or detected pattern, or an error that says why there is none."""
     pattern, n = settings.sparsity, system.y.size
     try:
-        pattern = pattern or detect(system, _LIMITS)
+        pattern = pattern or detect(system, _DETECTION)
     except Undetectable as error:
         raise ValueError(
             f"`SparseLU` cannot detect the sparsity of this function, since {error}. "
@@ -164,13 +163,7 @@ class Sparse(Backend):
         return jax.lax.cond(called, on_host, instead)
 
     def solve(
-        self,
-        factors: Factors,
-        matvec: Matvec,
-        b: Vector,
-        *,
-        transpose: bool = False,
-        rtol: Any = None,
+        self, factors: Factors, matvec: Matvec, b: Vector, transpose: bool, rtol: Any
     ) -> tuple[Vector, Flag]:
         values, other = factors.data
         solve = host.Solve(self.pattern, self.reuse, transpose)
@@ -178,9 +171,9 @@ class Sparse(Backend):
         on_host = lambda: (x, all_finite(x))
         if (backend := self.elsewhere) is None:
             return on_host()
-        instead = lambda: backend.solve(other, matvec, b, transpose=transpose, rtol=rtol)
+        instead = lambda: backend.solve(other, matvec, b, transpose, rtol)
         return jax.lax.cond(called, on_host, instead)
 
-    def _call(self, fn: Any, values: Array, rtol: Any, last: Array) -> tuple[Array, Flag]:
+    def _call(self, fn: Any, values: Array, rtol: Any, last: Array) -> list[Array]:
         rtol = jnp.fmax(jnp.asarray(rtol, jnp.float32), self.zero)
         return call_host(fn, values, rtol, last, optional=self.elsewhere is not None)

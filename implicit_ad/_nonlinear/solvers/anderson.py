@@ -1,29 +1,18 @@
 """Anderson acceleration."""
 
 import enum
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from ..._compile.devices import sum_over_span
 from ..._compile.trees import put, select, stop_gradient, when
 from ..._core.results import Code, first_failure
-from ..._core.vectors import (
-    Flag,
-    Scalar,
-    Vector,
-    dot,
-    length,
-    matmul,
-    maxima,
-    zeros_after,
-)
+from ..._core.vectors import Count, Flag, Scalar, Vector, dot, length, matmul, maxima
 from ..._linear.backend import Operator
-from ..._linear.inverse import gauss_jordan
-from ..accuracy import Scale
-from ..driver import Move, Turn
-from ..evaluation import Evaluation, Request
+from ..._linear.dense import gauss_jordan
+from ..evaluation import Evaluation, Move, Request, Turn
 from ..problem import FixedPoint, Problem
 from .base import Method, inverse_slope
 
@@ -43,13 +32,13 @@ class _Attempt(enum.IntEnum):
     free = 2
 
 
-class _Point(eqx.Module):
+class _Point(NamedTuple):
     y: Vector
     residual: Vector
     merit: Scalar
 
 
-class _History(eqx.Module):
+class _History(NamedTuple):
     """A ring of differences, each divided by the length of that of the residual.
 
     Attributes:
@@ -63,12 +52,12 @@ class _History(eqx.Module):
     images: Float[Array, "depth n"]
     gram: Float[Array, "depth depth"]
     used: Bool[Array, " depth"]
-    next: Int[Array, ""]
+    next: Count
 
     @classmethod
     def empty(cls, y: Vector) -> "_History":
         depth = min(y.size, next(kept for most, kept in _DEPTHS if y.size <= most))
-        rows = jnp.broadcast_to(zeros_after(y), (depth, y.size))
+        rows = jnp.broadcast_to(0 * jnp.nan_to_num(stop_gradient(y)), (depth, y.size))
         gram = jnp.eye(depth, dtype=y.dtype)
         return cls(rows, rows, gram, jnp.zeros(depth, bool), jnp.int32(0))
 
@@ -79,17 +68,14 @@ class _History(eqx.Module):
         unit = lambda x: jnp.where(sound, x, 0) / jnp.where(sound, size, 1)
         residuals = put(self.residuals, slot, unit(residual))
         products = _dots(residuals, unit(residual))
-        new = jnp.arange(self.used.size) == slot
+        new = jnp.arange(self.used.size, dtype=slot.dtype) == slot
         gram = jnp.where(new[None], products[:, None], self.gram)
         # A short history converges faster if it starts afresh than if it slides.
         keep_old = (slot > 0) | (residual.size <= _SHORT)
-        return _History(
-            residuals,
-            put(self.images, slot, unit(image)),
-            jnp.where(new[:, None], products[None], gram),
-            jnp.where(new, sound, self.used & keep_old) & keep,
-            (slot + 1) % self.used.size,
-        )
+        gram = jnp.where(new[:, None], products[None], gram)
+        images = put(self.images, slot, unit(image))
+        used = jnp.where(new, sound, self.used & keep_old) & keep
+        return _History(residuals, images, gram, used, (slot + 1) % self.used.size)
 
     def extrapolation(self, residual: Vector) -> Vector:
         """What to take from the plain step, to leave the least linearised residual."""
@@ -101,7 +87,7 @@ class _History(eqx.Module):
         return matmul(matmul(inverse, overlap), self.images)
 
 
-class _State(eqx.Module):
+class _State(NamedTuple):
     """The plain step from `point` is `-mixing * residual`.
 
     Attributes:
@@ -115,10 +101,10 @@ class _State(eqx.Module):
     history: _History
     mixing: Scalar
     plain: Flag
-    rejections: Int[Array, ""]
+    rejections: Count
     first: Scalar
     lowest: Scalar
-    idle: Int[Array, ""]
+    idle: Count
 
 
 class Anderson(Method):
@@ -129,14 +115,9 @@ class Anderson(Method):
     keeps raising the residual, gives way to a plain one. If that still leads nowhere,
     the solver starts again with plain iteration alone, so it does not diverge where that
     converges. If that blows up too, it looks for a repelling fixed point.
-
-    Args:
-        rtol: The relative error allowed in each unknown. `None` is 1e-9 in float64 and
-            1e-5 in float32, or 2e-4 there above 1,024 unknowns. It may be traced.
-        atol: The absolute error allowed: a scalar or a pytree like `y0`. `None`
-            follows the sizes of `y0` and of the solution.
-        linear_solver: For the check of the answer, and for the derivative. The matrix
-            is the Jacobian of `y - fn(y)`. `None` chooses by size and structure.
+    It takes the arguments of `AbstractNonlinearSolver`, but in float32 above 1,024
+    unknowns `rtol=None` is 2e-4. Its `linear_solver` serves the check and the derivative,
+    with the Jacobian of `y - fn(y)`.
 
     Example:
         ```python
@@ -150,78 +131,56 @@ class Anderson(Method):
         # The largest of very many rounding errors leaves less room.
         return {"float64": 1e-9, "float32": 1e-5 if size <= _SHORT else 2e-4}
 
+    def _linearises(self, problem: Problem) -> bool:
+        return False
+
     def _start(self, problem: Problem, y: Vector) -> _State:
         one, zero = jnp.ones((), y.dtype), jnp.int32(0)
-        point, history = _Point(y, zeros_after(y), one), _History.empty(y)
+        point, history = _Point(y, y, one), _History.empty(y)
         return _State(point, history, one, jnp.array(True), zero, one, one, zero)
 
-    def _receive(
-        self, problem: Problem, state: _State, at: Evaluation, turn: Turn
-    ) -> Move:
-        mixing = state.mixing
+    def _receive(self, problem: Problem, state: Any, at: Evaluation, turn: Turn) -> Move:
         if not isinstance(problem, FixedPoint):
-            mixing = when(
-                turn.start, lambda: inverse_slope(at.jacobian, at.residual), mixing
-            )
+            slope = lambda: inverse_slope(at.jacobian, at.residual)
+            state = state._replace(mixing=when(turn.start, slope, state.mixing))
         trial = _Point(at.y, at.residual, at.merit)
-        state, request = _advance(problem, state, trial, at.scale, mixing, turn)
+        request, state = _advance(problem, state, trial, at.scale, turn)
         return Move(request, state, ~turn.start)
 
     def init(self, problem: Problem, y: Vector) -> tuple:
-        state, mixing = self._start(problem, y), jnp.ones((), y.dtype)
+        state = self._start(problem, y)
         if not isinstance(problem, FixedPoint):
-            frozen, point = stop_gradient((problem, y))
-            residual, jacobian = Operator.jacobian(frozen.residual, point)
-            mixing = inverse_slope(jacobian.matvec, residual)
+            frozen = stop_gradient(problem)
+            residual, jacobian = Operator.jacobian(frozen.residual, stop_gradient(y))
+            state = state._replace(mixing=inverse_slope(jacobian.matvec, residual))
         turn = Turn(jnp.array(True), jnp.int32(0), jnp.array(True))
-        return *_evaluate(problem, state, y, mixing, turn), y, y, turn.attempt
+        return *_evaluate(problem, state, y, turn), y, y, turn.attempt
 
-    def step(
-        self, problem: Problem, y: Vector, state: tuple
-    ) -> tuple[Vector, tuple, Flag]:
-        inner, request, y0, last, attempt = state
-        lost, moved = (
-            (request.code != 0) & (attempt + 1 < self._attempts),
-            (y != last).any(),
-        )
-        turn = Turn(lost | moved, attempt + lost.astype(jnp.int32), jnp.array(True))
+    def step(self, problem: Problem, y: Vector, state: tuple) -> tuple[Vector, Any, Flag]:
+        request, inner, y0, last, attempt = state
+        lost = (request.code != 0) & (attempt + 1 < self._attempts)
+        moved = (y != last).any()
+        turn = Turn(lost | moved, attempt + jnp.int32(lost), jnp.array(True))
         trial = jnp.where(lost, y0, jnp.where(moved, y, request.y))
-        inner, onward = _evaluate(problem, inner, trial, inner.mixing, turn)
+        onward, inner = _evaluate(problem, inner, trial, turn)
         y = inner.point.y
-        return y, (inner, onward, y0, y, turn.attempt), onward.claim
+        return y, (onward, inner, y0, y, turn.attempt), onward.claim
 
 
-def _evaluate(
-    problem: Problem, state: _State, y: Vector, mixing: Scalar, turn: Turn
-) -> tuple:
-    residual = problem.residual(y)
+def _evaluate(problem: Problem, state: _State, y: Vector, turn: Turn) -> tuple:
+    residual, scale = problem.residual(y), problem.accuracy.at(y)
     merit = jnp.nan_to_num(length(stop_gradient(residual)), nan=jnp.inf, posinf=jnp.inf)
-    return _advance(
-        problem, state, _Point(y, residual, merit), problem.accuracy.at(y), mixing, turn
-    )
+    return _advance(problem, state, _Point(y, residual, merit), scale, turn)
 
 
-def _advance(
-    problem: Problem,
-    state: _State,
-    trial: _Point,
-    scale: Scale,
-    mixing: Scalar,
-    turn: Turn,
-) -> tuple[_State, Request]:
-    last, start, attempt = state.point, turn.start, turn.attempt
-    accept = start | (
-        (trial.merit < jnp.inf) & (state.plain | (trial.merit <= _MAX_RISE * last.merit))
-    )
+def _advance(problem: Any, state: _State, trial: _Point, scale: Any, turn: Turn) -> Any:
+    last, mixing, (start, attempt, _) = state.point, state.mixing, turn
+    tolerable = state.plain | (trial.merit <= _MAX_RISE * last.merit)
+    accept = start | (tolerable & (trial.merit < jnp.inf))
     point, moved = select(accept, trial, last), trial.y - last.y
-    change, exhausted = (
-        trial.residual - last.residual,
-        state.rejections >= _MAX_REJECTIONS,
-    )
-    history = state.history.with_pair(
-        change, moved - mixing * change, ~start & ~exhausted
-    )
-    rejections = jnp.where(accept | exhausted, 0, state.rejections + 1)
+    change, spent = trial.residual - last.residual, state.rejections >= _MAX_REJECTIONS
+    history = state.history.with_pair(change, moved - mixing * change, ~start & ~spent)
+    rejections = jnp.where(accept | spent, 0, state.rejections + 1)
 
     plain = -mixing * point.residual
     accelerated = plain - history.extrapolation(point.residual)
@@ -230,16 +189,13 @@ def _advance(
     allowed = jnp.where(attempt == _Attempt.guarded, along, attempt == _Attempt.free)
     allowed &= history.used.any() & (rejections < _MAX_REJECTIONS)
     step = jnp.where(allowed, accelerated, plain)
-    stride, noise, size, tried = maxima(
-        step / scale.stop_tol, step / scale.noise_tol, step, moved
-    )
+    ratios = step / scale.stop_tol, step / scale.noise_tol
+    stride, noise, size, tried = maxima(*ratios, step, moved)
     step *= jnp.where(accept, 1, jnp.fmin(tried / (2 * size), 1))
 
     improved, near = start | (point.merit < state.lowest), noise <= 1
-    idle, first = (
-        jnp.where(improved, 0, state.idle + 1),
-        jnp.where(start, point.merit, state.first),
-    )
+    idle = jnp.where(improved, 0, state.idle + 1)
+    first = jnp.where(start, point.merit, state.first)
     claim = accept & (_CAUTION * stride <= 1)
     claim |= near & (idle >= _PATIENCE_IN_NOISE) & (attempt != _Attempt.plain)
     lost = ~(point.merit <= _BLOW_UP * first) | (point.merit == jnp.inf)
@@ -249,9 +205,8 @@ def _advance(
     y = jnp.where(lost, point.y, problem.clip(point.y + step))
     lowest = jnp.where(improved, point.merit, state.lowest)
     state = _State(point, history, mixing, ~allowed, rejections, first, lowest, idle)
-    return state, Request.at(
-        y, claim=claim, code=first_failure((lost & ~claim, Code.diverged))
-    )
+    code = first_failure((lost & ~claim, Code.diverged))
+    return Request.at(y, code=code, claim=claim), state
 
 
 def _dots(rows: Array, x: Vector) -> Array:

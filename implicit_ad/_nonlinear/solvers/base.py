@@ -9,8 +9,7 @@ from jaxtyping import Array, PyTree
 
 from ..._core.vectors import Flag, Scalar, Vector, dot, length, nonzero_or_one
 from ..._linear.backend import Matvec
-from ..driver import Move, Turn
-from ..evaluation import Evaluation
+from ..evaluation import Evaluation, Move, Turn
 from ..problem import Problem
 
 
@@ -82,7 +81,7 @@ class Method(AbstractNonlinearSolver):
 
     # How often it may start, each time that it has got nowhere.
     _attempts: ClassVar[int] = 1
-    # Whether it goes on from, and at last returns, the point that the check has corrected.
+    # Whether it goes on from, and at last returns, the check's corrected point.
     _polished: ClassVar[bool] = True
     # Whether a fit's model is to need only first derivatives.
     _gauss_newton: ClassVar[bool] = False
@@ -97,12 +96,10 @@ class Method(AbstractNonlinearSolver):
 
     def _linearises(self, problem: Problem) -> bool:
         """Whether its first point needs a Jacobian."""
-        return False
+        return True
 
-    def _origin(
-        self, problem: Problem, y0: Vector, reached: Vector, attempt: Array
-    ) -> Vector:
-        """Where a later attempt starts."""
+    def _origin(self, problem: Problem, y0: Vector, reached: Vector, k: Array) -> Vector:
+        """Where attempt `k` starts."""
         return y0
 
 

@@ -1,35 +1,32 @@
 """Brent's method."""
 
-import dataclasses
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Int
 
 from ..._compile.trees import select
 from ..._core.results import Code, first_failure
-from ..._core.vectors import Scalar, Vector
-from ..driver import Move, Turn
-from ..evaluation import Evaluation, Request
+from ..._core.vectors import Count, Flag, Scalar, Vector
+from ..evaluation import Evaluation, Move, Request, Turn
 from ..problem import Problem
 from .stepping import Driven
 
 
-class Sample(eqx.Module):
+class Sample(NamedTuple):
     """A point and the residual there."""
 
     x: Scalar
     f: Scalar
 
 
-class _State(eqx.Module):
+class _State(NamedTuple):
     """The root lies between `best` and `far`.
 
     Attributes:
         previous: What `best` was before.
         step: The last step.
         older_step: The one before it.
-        count: The evaluations so far: of the guess, of the two bounds, and then trials.
+        calls: The evaluations so far: of the guess, of the two bounds, and then trials.
     """
 
     best: Sample
@@ -37,7 +34,7 @@ class _State(eqx.Module):
     previous: Sample
     step: Scalar
     older_step: Scalar
-    count: Int[Array, ""]
+    calls: Count
 
 
 class Brent(Driven):
@@ -46,12 +43,7 @@ class Brent(Driven):
     It interpolates where that is fast and bisects where it is not, so it always closes
     in on a change of sign (Brent, *Algorithms for Minimization without Derivatives*,
     1973). If that turns out to be a pole or a jump, the solve fails.
-
-    Args:
-        rtol: The relative error allowed. `None` is 1e-9 in float64 and 1e-5 in float32.
-            It may be traced.
-        atol: The absolute error allowed. `None` follows the size of the solution.
-        linear_solver: For the derivative, which is a division. Leave it as `None`.
+    It takes the `rtol` and `atol` of `AbstractNonlinearSolver`.
 
     Example:
         ```python
@@ -59,25 +51,22 @@ class Brent(Driven):
         ```
     """
 
+    def _linearises(self, problem: Problem) -> bool:
+        return False
+
     def _start(self, problem: Problem, y: Vector) -> _State:
         sample = Sample(y[0], y[0])
         return _State(sample, sample, sample, y[0], y[0], jnp.int32(0))
 
-    def _receive(
-        self, problem: Problem, state: _State, at: Evaluation, turn: Turn
-    ) -> Move:
-        assert problem.box is not None
-        new, last, count = Sample(at.y[0], at.residual[0]), state.best, state.count
+    def _receive(self, problem: Problem, state: Any, at: Evaluation, turn: Turn) -> Move:
+        box = problem.box
+        assert box is not None
+        new, last, count = Sample(at.y[0], at.residual[0]), state.best, state.calls
         crossed = (jnp.sign(new.f) != jnp.sign(last.f)) | (count == 2)
         steps = select(crossed, (new.x - last.x,) * 2, (state.step, state.older_step))
         best, far = _ordered(new, select(crossed, last, state.far))
-        moved = _State(
-            select(count < 2, new, best),
-            far,
-            select(best.x == new.x, last, new),
-            *steps,
-            count,
-        )
+        best, previous = select(count < 2, new, best), select(best.x == new.x, last, new)
+        moved = _State(best, far, previous, steps[0], steps[1], count)
         hole = jnp.isnan(new.f) & (count > 2)
         state = select(hole, state, moved)
 
@@ -88,19 +77,15 @@ class Brent(Driven):
         elsewhere = ((5**0.5 - 1) / 2 * count.astype(width.dtype)) % 1 * width
         done = (count >= 2) & ((state.best.f == 0) | (jnp.abs(width) <= 2 * resolution))
         y = (state.best.x + jnp.where(done, 0, jnp.where(hole, elsewhere, step)))[None]
-        y = jnp.where(
-            count == 0, problem.box.lower, jnp.where(count == 1, problem.box.upper, y)
-        )
-        code = first_failure(
-            ((count == 2) & ~brackets(last, new), Code.no_sign_change),
-            (done, Code.stalled),
-        )
-        count += turn.active.astype(jnp.int32)
-        state = dataclasses.replace(state, step=step, older_step=older_step, count=count)
+        y = jnp.where(count > 1, y, jnp.where(count == 0, box.lower, box.upper))
+        unbracketed = (count == 2) & ~brackets(last, new)
+        code = first_failure((unbracketed, Code.no_sign_change), (done, Code.stalled))
+        count += jnp.int32(turn.active)
+        state = state._replace(step=step, older_step=older_step, calls=count)
         return Move(Request.at(y, code=code), state, turn.active & (count > 3))
 
 
-def brackets(a: Sample, b: Sample) -> Array:
+def brackets(a: Sample, b: Sample) -> Flag:
     return jnp.isfinite(a.x - b.x) & (jnp.sign(a.f) * jnp.sign(b.f) <= 0)
 
 

@@ -1,15 +1,15 @@
 """Broyden's method."""
 
-import equinox as eqx
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from ..._compile.trees import put, select, when
 from ..._core.results import Code, first_failure
-from ..._core.vectors import Flag, Scalar, Vector, dot, length, maxima, nonzero_or_one
-from ..driver import Move, Turn
-from ..evaluation import Evaluation, Request
+from ..._core.vectors import Count, Flag, Scalar, Vector, dot, length, maxima
+from ..evaluation import Evaluation, Move, Request, Turn
 from ..problem import Problem
 from ..searches import Backtracking
 from .base import inverse_slope
@@ -20,26 +20,26 @@ _MEMORY = 20
 _MIN_FRACTION = 2.0**-3
 
 
-class _Updates(eqx.Module):
-    """The `count` factors `I + u v^T` that follow a first guess at the inverse Jacobian."""
+class _Updates(NamedTuple):
+    """The factors `I + u v^T` that follow a first guess at the inverse Jacobian."""
 
     u: Float[Array, "memory n"]
     v: Float[Array, "memory n"]
-    count: Int[Array, ""]
+    used: Count
 
     def extended(self, step: Vector, direction: Vector, guess: Vector) -> tuple:
         """With one more, from a `step` along `direction`; and the next direction, for
         which the first guess is `guess`."""
         apply = lambda j, x: x + dot(self.v[j], x) * self.u[j]
-        onward = jax.lax.fori_loop(0, self.count, apply, guess)
-        predicted, v = direction - onward, step / nonzero_or_one(length(step))
+        onward = jax.lax.fori_loop(0, self.used, apply, guess)
+        predicted, v = direction - onward, jnp.where(step == 0, 0, step / length(step))
         overlap = dot(v, predicted)
         u = jnp.where(overlap == 0, 0, (step - predicted) / overlap)
-        rows = put((self.u, self.v), self.count, (u, v))
-        return _Updates(*rows, self.count + 1), onward + dot(v, onward) * u
+        us, vs = put((self.u, self.v), self.used, (u, v))
+        return _Updates(us, vs, self.used + 1), onward + dot(v, onward) * u
 
 
-class _State(eqx.Module):
+class _State(NamedTuple):
     """`slope` is the first guess, if there is no factorisation."""
 
     search: Backtracking
@@ -55,14 +55,7 @@ class Broyden(Driven):
     updates of rank one, and is restarted when those run out or stop helping. The guess
     is a true factorisation if the linear solver is a direct one, and otherwise a multiple
     of the identity, which suits equations like `y - g(y) = 0`.
-
-    Args:
-        rtol: The relative error allowed in each unknown. `None` is 1e-9 in float64 and
-            1e-5 in float32. It may be traced.
-        atol: The absolute error allowed: a scalar or a pytree like `y0`. `None`
-            follows the sizes of `y0` and of the solution.
-        linear_solver: For the first guess, the check of the answer and the derivative.
-            `None` chooses by size and structure.
+    It takes the `rtol`, `atol` and `linear_solver` of `AbstractNonlinearSolver`.
 
     Example:
         ```python
@@ -75,52 +68,32 @@ class Broyden(Driven):
 
     def _start(self, problem: Problem, y: Vector) -> _State:
         rows, search = jnp.zeros_like(y, shape=(_MEMORY, y.size)), Backtracking.empty(y)
-        updates = _Updates(rows, rows, jnp.int32(0))
-        return _State(search, updates, search.merit, jnp.array(False))
+        no = jnp.array(False)
+        return _State(search, _Updates(rows, rows, jnp.int32(0)), search.merit, no)
 
-    def _receive(
-        self, problem: Problem, state: _State, at: Evaluation, turn: Turn
-    ) -> Move:
-        search, updates, slope, direct = (
-            state.search,
-            state.updates,
-            state.slope,
-            problem.backend.direct,
-        )
-        at_start, guess = (
-            at.fresh if direct else turn.start | state.returning,
-            at.correction,
-        )
+    def _receive(self, problem: Problem, state: Any, at: Evaluation, turn: Turn) -> Move:
+        (search, updates, slope, returned), direct = state, problem.backend.direct
+        at_start, guess = at.fresh if direct else turn.start | returned, at.correction
         if not direct:
             slope = when(at_start, lambda: inverse_slope(at.jacobian, at.residual), slope)
             guess = -slope * at.residual
-        stepped = ~at_start & (at.merit <= search.target)
+        stepped, scale = ~at_start & (at.merit <= search.target), at.scale
         extend = lambda: updates.extended(at.y - search.y, search.direction, guess)
-        updates, direction = when(stepped, extend, (updates, guess))
-        updates = eqx.tree_at(
-            lambda u: u.count, updates, jnp.where(at_start, 0, updates.count)
-        )
-        tolerances, sizes, relative = maxima(
-            direction / at.scale.stop_tol,
-            direction / at.scale.size,
-            search.direction / at.scale.own_size,
-        )
-        moved = stepped | at_start
-        search = select(
-            moved, Backtracking.along(at, direction, tolerances, sizes), search.halved()
-        )
+        updates, step = when(stepped, extend, (updates, guess))
+        updates = updates._replace(used=jnp.where(at_start, 0, updates.used))
+        last = search.direction / scale.own_size
+        ratios = step / scale.stop_tol, step / scale.size, last
+        (tolerances, sizes, relative), moved = maxima(*ratios), stepped | at_start
+        onward = Backtracking.along(at, step, tolerances, sizes)
+        search, renewed = select(moved, onward, search.halved()), updates.used == 0
         # Where only noise can be left, the true correction tells more than the merit.
         claim = jnp.where(moved, tolerances <= 1, relative < problem.accuracy.noise_level)
-        renewed = updates.count == 0
         failing = search.exhausted | (~renewed & (search.fraction < _MIN_FRACTION))
-        returning = (failing & ~renewed) | (updates.count == _MEMORY)
+        returning = (failing & ~renewed) | (updates.used == _MEMORY)
         stuck = (failing & renewed & ~claim) | (turn.start & (at.merit == jnp.inf))
-        y = jnp.where(returning | ~moved & claim, search.y, search.trial(problem))
+        y = jnp.where(returning | (~moved & claim), search.y, search.trial(problem))
         below = jnp.where(returning & direct, jnp.inf, -jnp.inf)
         code = first_failure((stuck, Code.stalled))
-        request = Request.at(y, below, correct=direct, claim=claim, code=code)
-        return Move(
-            request,
-            _State(search, updates, slope, returning),
-            stepped | (at.fresh & state.returning) | (at.fresh & ~turn.start),
-        )
+        request = Request.at(y, below, code, correct=direct, claim=claim)
+        stepped |= at.fresh & (returned | ~turn.start)
+        return Move(request, _State(search, updates, slope, returning), stepped)

@@ -16,8 +16,26 @@ from .stepping import Stepper
 from .trust_region import TrustRegion
 
 
-def choose_solver(solver: Any, kind: type[Problem]) -> AbstractNonlinearSolver | External:
-    """The solver for this kind of problem."""
+def choose_solver(solver: Any, kind: Any, n: int, bounded: bool, unrolled: bool) -> Any:
+    """The solver for this job, or an error that says why the user's cannot do it."""
+    core = innermost(solver)
+    name = type(core).__name__
+    if isinstance(core, (Brent, *BRACKETING)):
+        if n != 1:
+            raise ValueError(
+                f"`{name}` solves for one real scalar, but `y0` holds {n} real "
+                "numbers. Use `jax.vmap` for a batch, or another solver for a system."
+            )
+        if not bounded:
+            raise ValueError(f"`{name}` needs a bracket: pass `bounds=(lower, upper)`.")
+    if kind is Minimum and isinstance(core, optx.AbstractLeastSquaresSolver):
+        raise TypeError(f"`{name}` needs residuals: use it with `least_squares`.")
+    if kind is not FixedPoint and isinstance(core, optx.AbstractFixedPointSolver):
+        raise TypeError(f"`{name}` needs a map: use it with `fixed_point`.")
+    if unrolled and isinstance(core, (Brent, External, *DERIVATIVE_FREE)):
+        raise ValueError(
+            f"`UnrolledAdjoint` cannot differentiate `{name}`. Use `ImplicitAdjoint`."
+        )
     if solver is None:
         solver = Anderson() if kind is FixedPoint else Robust()
     if kind.minimises and type(solver) in (Newton, Robust):
@@ -44,28 +62,3 @@ def as_method(solver: AbstractNonlinearSolver, kind: type[Problem]) -> Method:
     if ours and isinstance(solver, Method) and kind.minimises == solver._gauss_newton:
         return solver
     return Stepper(solver=solver)
-
-
-def require_suitable(
-    solver: Any, kind: type[Problem], size: int, bounded: bool, unrolled: bool
-) -> None:
-    """Raise unless the user's `solver` can do this job."""
-    core = innermost(solver)
-    name = type(core).__name__
-    if isinstance(core, (Brent, *BRACKETING)):
-        if size != 1:
-            raise ValueError(
-                f"`{name}` solves for one real scalar, but `y0` holds {size} real "
-                "numbers. Use `jax.vmap` for a batch, or another solver for a system."
-            )
-        if not bounded:
-            raise ValueError(f"`{name}` needs a bracket: pass `bounds=(lower, upper)`.")
-    if kind is Minimum and isinstance(core, optx.AbstractLeastSquaresSolver):
-        raise TypeError(f"`{name}` needs residuals: use it with `least_squares`.")
-    if kind is not FixedPoint and isinstance(core, optx.AbstractFixedPointSolver):
-        raise TypeError(f"`{name}` needs a map: use it with `fixed_point`.")
-    if unrolled and isinstance(core, (Brent, External, *DERIVATIVE_FREE)):
-        raise ValueError(
-            f"`UnrolledAdjoint` cannot differentiate the steps of `{name}`. Use "
-            "`ImplicitAdjoint`."
-        )

@@ -17,7 +17,8 @@ from ..._compile.context import portable, quiet
 from ..._compile.tracing import trace
 from ..._compile.trees import is_key, is_tracer, stop_gradient
 from ..._core.layout import Layout, as_arrays
-from ..._core.results import MESSAGES, Code, first_failure
+from ..._core.mistakes import wrong_kind
+from ..._core.results import Code, first_failure
 from ..._core.vectors import Flag, Vector, all_finite
 from ..problem import Problem
 from .base import AbstractNonlinearSolver
@@ -60,9 +61,7 @@ class External(eqx.Module):
 
     def __check_init__(self) -> None:
         if not callable(self.solve):
-            raise TypeError(
-                f"`solve` must be a function `solve(y0, args)`, but is {self.solve!r}."
-            )
+            raise wrong_kind("solve", "a function `solve(y0, args)`", self.solve)
 
 
 class Answer(AbstractNonlinearSolver):
@@ -73,17 +72,14 @@ class Answer(AbstractNonlinearSolver):
     _zero = 1.0
 
     @classmethod
-    def of(
-        cls, external: External, y0: Vector, layout: Layout, args: PyTree, throw: bool
-    ) -> "Answer":
+    def of(cls, external: Any, y0: Vector, layout: Layout, args: Any, throw: bool) -> Any:
         solve, y0, args = stop_gradient((external.solve, y0, args))
         if external.host:
             y, raised = _on_host(solve, y0, layout, args, throw)
         else:
             y, raised = _in_jax(solve, y0, layout, args), jnp.array(False)
-        return cls(
-            external.rtol, external.atol, external.linear_solver, y=y, raised=raised
-        )
+        settings = external.rtol, external.atol, external.linear_solver
+        return cls(*settings, y=y, raised=raised)
 
     def _default_rtol(self, minimises: bool, size: int) -> dict[str, float]:
         return {"float64": 1e-4 if minimises else 1e-5, "float32": 1e-3}
@@ -91,9 +87,7 @@ class Answer(AbstractNonlinearSolver):
     def init(self, problem: Problem, y: Vector) -> Int[Array, ""]:
         return jnp.int32(0)
 
-    def step(
-        self, problem: Problem, y: Vector, state: Array
-    ) -> tuple[Vector, Array, Flag]:
+    def step(self, problem: Problem, y: Vector, state: Any) -> tuple[Vector, Any, Flag]:
         code = first_failure(
             (self.raised, Code.external_raised),
             (~all_finite(self.y), Code.diverged),
@@ -139,9 +133,7 @@ def _like_y0(answer: PyTree, layout: Layout) -> PyTree:
     return answer
 
 
-def _on_host(
-    solve: Callable, y0: Vector, layout: Layout, args: PyTree, throw: bool
-) -> tuple[Vector, Flag]:
+def _on_host(solve: Callable, y0: Vector, layout: Layout, args: Any, throw: bool) -> Any:
     if portable.value:
         raise ValueError("A portable program cannot hold `External(..., host=True)`.")
     arrays, rest = eqx.partition((solve, layout.unflatten(y0), args), _is_plain_array)
@@ -155,10 +147,8 @@ def _on_host(
         return y, np.array(raised)
 
     if any(map(is_tracer, leaves)):
-        y, raised = pure_callback(run, [y0, np.False_], *leaves)
-    else:
-        y, raised = map(jnp.asarray, run(*leaves))
-    return y, raised
+        return pure_callback(run, [y0, np.False_], *leaves)
+    return map(jnp.asarray, run(*leaves))
 
 
 def _attempt(call: Callable, layout: Layout, throw: bool) -> tuple[np.ndarray, bool]:
@@ -170,7 +160,7 @@ def _attempt(call: Callable, layout: Layout, throw: bool) -> tuple[np.ndarray, b
         answer = _like_y0(jax.tree.map(np.asarray, answer), layout)
     except Exception as error:
         if throw:
-            message = f"{MESSAGES[Code.external_raised]} The error: {error!r}"
+            message = f"{Code.external_raised.message} The error: {error!r}"
             raise eqx.EquinoxRuntimeError(message) from error
         _logger.warning("The `External` solver failed: %r", error)
         return np.full(layout.size, np.nan, layout.dtype), True

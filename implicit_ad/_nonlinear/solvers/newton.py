@@ -1,21 +1,17 @@
 """Newton's method with a line search, by itself and with others to fall back on."""
 
 import enum
-from typing import Any
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
 
 from ..._compile.trees import select, when
-from ..._core.noise import irregular
 from ..._core.results import Code, first_failure
-from ..._core.vectors import Flag, Scalar, Vector, length, maxima, nonzero_or_one
+from ..._core.vectors import Count, Flag, Scalar, Vector, irregular, length, maxima
 from ..descents import steihaug
-from ..driver import Move, Turn
-from ..evaluation import Evaluation, Request
+from ..evaluation import Evaluation, Move, Request, Turn
 from ..problem import Problem
 from ..searches import Backtracking
 from .stepping import Driven
@@ -24,7 +20,7 @@ from .stepping import Driven
 # one serves further steps while each cuts the correction to this fraction.
 _SMALL, _REUSE_RATE = 16, 0.5
 # A linear solve that fell short is good enough if its step gains at least this.
-_MIN_RATE_IF_UNSOLVED = 0.9
+_UNSOLVED_RATE = 0.9
 # An attempt ends after this many steps that fail to halve its residual.
 _PATIENCE = 16
 
@@ -35,8 +31,8 @@ class _Descent(enum.IntEnum):
     steihaug = 2
 
 
-class _State(eqx.Module):
-    """The search's `direction` is `length` long, in the `size` of the unknowns at its start.
+class _State(NamedTuple):
+    """The search's `direction` is `length` long, in the unknowns' `size` at its start.
 
     Attributes:
         returning: The request that is out is for a Jacobian at that start.
@@ -52,14 +48,11 @@ class _State(eqx.Module):
     chord: Flag
     unsolved: Flag
     mark: Scalar
-    idle: Int[Array, ""]
+    idle: Count
 
 
 class _LineSearch(Driven):
-    def _linearises(self, problem: Problem) -> bool:
-        return True
-
-    def _descent(self, attempt: Array) -> Any:
+    def _descent(self, attempt: Count) -> Any:
         return _Descent.newton
 
     def _start(self, problem: Problem, y: Vector) -> _State:
@@ -67,42 +60,24 @@ class _LineSearch(Driven):
         size = jnp.zeros_like(problem.accuracy.at(y).size)
         return _State(Backtracking.empty(y), size, zero, no, no, no, zero, jnp.int32(0))
 
-    def _receive(
-        self, problem: Problem, state: _State, at: Evaluation, turn: Turn
-    ) -> Move:
-        search, direct, descent = (
-            state.search,
-            problem.backend.direct,
-            self._descent(turn.attempt),
-        )
+    def _receive(self, problem: Problem, state: Any, at: Evaluation, turn: Turn) -> Move:
+        search, scale, direct = state.search, at.scale, problem.backend.direct
+        descent, direction = jnp.int32(self._descent(turn.attempt)), at.correction
+        turned, undamped = descent == _Descent.steihaug, descent == _Descent.undamped
         reuses = direct and at.y.size > _SMALL and not problem.unrolled
-        turned, undamped = (
-            descent == int(_Descent.steihaug),
-            descent == int(_Descent.undamped),
-        )
-        direction = at.correction
         if self._attempts > 1:
             detour = lambda: _gauss_newton(problem, at, search.y, turn.start)
             direction = when(turned & at.fresh & turn.active, detour, direction)
-        tolerances, sizes, own, contracted = maxima(
-            *(
-                direction / x
-                for x in (at.scale.stop_tol, at.scale.size, at.scale.own_size)
-            ),
-            jnp.where(jnp.abs(at.correction) <= at.scale.stop_tol, 0, at.correction)
-            / state.size,
-        )
+        missed = jnp.where(jnp.abs(at.correction) <= scale.stop_tol, 0, at.correction)
+        ratios = (direction / x for x in (scale.stop_tol, scale.size, scale.own_size))
+        tolerances, sizes, own, contracted = maxima(*ratios, missed / state.size)
 
-        at_start = turn.start | state.returning
-        natural = at.solved & ~at.fresh & (at.merit < jnp.inf) & ~(turned | at_start)
-        accepted = (
-            at.fresh | (at.merit <= search.target) | (undamped & (at.merit < jnp.inf))
-        )
+        at_start, finite = turn.start | state.returning, at.merit < jnp.inf
+        natural = at.solved & ~at.fresh & finite & ~(turned | at_start)
+        accepted = at.fresh | (at.merit <= search.target) | (undamped & finite)
         accepted |= natural & (contracted <= (1 - search.fraction / 2) * state.length)
         fast = (search.fraction == 1) & (contracted <= _REUSE_RATE * state.length)
-        chord = (
-            reuses & natural & fast & (not isinstance(undamped, jax.Array) or ~undamped)
-        )
+        chord = reuses & natural & fast & ~undamped
         moved = Backtracking.along(at, direction, tolerances, sizes)
         new = select(accepted | at_start, moved, search.halved())
         renewed = at.fresh | chord
@@ -110,42 +85,25 @@ class _LineSearch(Driven):
 
         stepped = at.fresh & ~turn.start
         halved = turn.start | (at.fresh & (at.merit <= state.mark / 2))
-        idle = jnp.where(
-            halved | (at.error.noise <= 1), 0, state.idle + stepped.astype(jnp.int32)
-        )
+        idle = state.idle + jnp.int32(stepped)
+        idle = jnp.where(halved | (at.error.noise <= 1), 0, idle)
         impatient = (idle >= _PATIENCE) & (turn.attempt + 1 < self._attempts)
-        unsolved = jnp.where(
-            at.fresh, ~at.solved & (descent != int(_Descent.steihaug)), state.unsolved
-        )
-        slow = (
-            stepped & state.unsolved & (at.merit > _MIN_RATE_IF_UNSOLVED * search.merit)
-        )
-        stuck = (new.exhausted & ~returning) | (at_start & (at.merit == jnp.inf))
-        code = first_failure(
-            (
-                (slow | (stuck & unsolved)) & (not problem.backend.dense),
-                Code.linear_solve_failed,
-            ),
-            (stuck | impatient, Code.stalled),
-        )
+        unsolved = jnp.where(at.fresh, ~at.solved & ~turned, state.unsolved)
+        slow = stepped & state.unsolved & (at.merit > _UNSOLVED_RATE * search.merit)
+        stuck = (new.exhausted & ~returning) | (at_start & ~finite)
+        blamed = (slow | (stuck & unsolved)) & (not problem.backend.dense)
+        stalled = stuck | impatient
+        code = first_failure((blamed, Code.linear_solve_failed), (stalled, Code.stalled))
         # Noise in some equations may hide what a very short step gains in others.
         short = (not direct) & at.fresh & (own < problem.accuracy.noise_level)
         target = jnp.where(undamped | short, jnp.finfo(at.y.dtype).max, new.target)
         target = jnp.where(returning, jnp.inf, -jnp.inf if reuses else target)
         y = jnp.where(returning | (code != 0), new.y, new.trial(problem))
-        state = _State(
-            new,
-            jnp.where(renewed, at.scale.size, state.size),
-            jnp.where(renewed, at.error.relative, state.length),
-            returning,
-            jnp.where(renewed, chord, state.chord),
-            unsolved,
-            jnp.where(halved, at.merit, state.mark),
-            idle,
-        )
-        return Move(
-            Request.at(y, target, correct=direct, code=code), state, stepped, chord
-        )
+        old = state.size, state.length, state.chord
+        size, reach, aged = select(renewed, (scale.size, at.error.relative, chord), old)
+        mark = jnp.where(halved, at.merit, state.mark)
+        state = _State(new, size, reach, returning, aged, unsolved, mark, idle)
+        return Move(Request.at(y, target, code, correct=direct), state, stepped, chord)
 
 
 class Newton(_LineSearch):
@@ -157,14 +115,7 @@ class Newton(_LineSearch):
     With an iterative linear solver the steps are inexact, and tighten as they converge
     (Eisenstat and Walker, 1996). For `minimise` and `least_squares` a trust region takes
     the place of the line search, as in their default solver.
-
-    Args:
-        rtol: The relative error allowed in each unknown. `None` is 1e-9 in float64 and
-            1e-5 in float32. It may be traced.
-        atol: The absolute error allowed: a scalar or a pytree like `y0`. `None`
-            follows the sizes of `y0` and of the solution.
-        linear_solver: For the Jacobian: `Krylov`, `SparseLU` or a Lineax solver.
-            `None` chooses by size and structure.
+    It takes the `rtol`, `atol` and `linear_solver` of `AbstractNonlinearSolver`.
 
     Example:
         ```python
@@ -194,14 +145,7 @@ class Robust(_LineSearch):
     a trust region (Steihaug, 1983), which cope with a singular Jacobian: from `y0`, and
     then from displaced starts. The fallbacks form no dense matrix unless the linear
     solver does, and under `vmap` they cost nothing until a member needs them.
-
-    Args:
-        rtol: The relative error allowed in each unknown. `None` is 1e-9 in float64 and
-            1e-5 in float32. It may be traced.
-        atol: The absolute error allowed: a scalar or a pytree like `y0`. `None`
-            follows the sizes of `y0` and of the solution.
-        linear_solver: For the Jacobian: `Krylov`, `SparseLU` or a Lineax solver.
-            `None` chooses by size and structure.
+    It takes the `rtol`, `atol` and `linear_solver` of `AbstractNonlinearSolver`.
 
     Example:
         ```python
@@ -212,20 +156,19 @@ class Robust(_LineSearch):
 
     _attempts = len(_ATTEMPTS)
 
-    def _descent(self, attempt: Array) -> Array:
+    def _descent(self, attempt: Count) -> Count:
         return jax.lax.select_n(attempt, *_DESCENTS.astype(np.int32))
 
-    def _origin(
-        self, problem: Problem, y0: Vector, reached: Vector, attempt: Array
-    ) -> Vector:
-        multiple = jax.lax.select_n(attempt, *_MULTIPLES.astype(y0.dtype))
-        size = jnp.where(y0 == 0, nonzero_or_one(problem.accuracy.largest_guess), y0)
+    def _origin(self, problem: Problem, y0: Vector, reached: Vector, k: Count) -> Vector:
+        multiple = jax.lax.select_n(k, *_MULTIPLES.astype(y0.dtype))
+        largest = problem.accuracy.largest_guess
+        size = jnp.where(y0 == 0, jnp.where(largest > 0, largest, 1), y0)
         return jnp.where(multiple == 1, y0, multiple * size * irregular(y0))
 
 
 def _gauss_newton(problem: Problem, at: Evaluation, last: Vector, start: Flag) -> Vector:
     """A step that lowers the linearised residual, at most twice as long as the last."""
-    scale, unit = at.scale.size, nonzero_or_one(at.merit)
+    scale, unit = at.scale.size, jnp.where(at.merit > 0, at.merit, 1)
     forward = lambda v: at.jacobian(scale * v) / unit
     backward = lambda v: jax.linear_transpose(forward, at.y)(v)[0]
     try:

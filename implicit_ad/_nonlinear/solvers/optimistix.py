@@ -1,7 +1,7 @@
 """Any Optimistix solver, driven by our loop."""
 
-import dataclasses
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -11,10 +11,11 @@ import lineax as lx
 import optimistix as optx
 from jaxtyping import Array, Int, PyTree
 
+from ..._compile.jaxprs import ByIdentity
 from ..._core.results import Code, first_failure
 from ..._core.vectors import Flag, Scalar, Vector, all_finite, dot
 from ..bounds import Box
-from ..problem import Fit, Problem
+from ..problem import Problem
 from .base import AbstractNonlinearSolver
 from .brent import Sample, brackets
 
@@ -25,13 +26,6 @@ DERIVATIVE_FREE = (*BRACKETING, optx.NelderMead)
 _INSET = 0.05
 
 
-class _Fixed:
-    """The parts of a state that are not arrays, which compare by identity."""
-
-    def __init__(self, value: PyTree) -> None:
-        self.value = value
-
-
 class _State(eqx.Module):
     """`u` is the solver's own unknown; `sign` makes a bracketed residual increase."""
 
@@ -40,7 +34,7 @@ class _State(eqx.Module):
     sign: Scalar
     chart: "_Chart | None"
     code: Int[Array, ""]
-    fixed: _Fixed = eqx.field(static=True)
+    fixed: ByIdentity = eqx.field(static=True)
 
 
 class _Chart(eqx.Module):
@@ -55,9 +49,8 @@ class _Chart(eqx.Module):
     def __call__(self, u: Vector) -> Vector:
         lower, upper, both, either = self._sides()
         distance = self.scale * u**2 / (1 + jnp.sqrt(1 + u**2))
-        single = jnp.where(
-            jnp.isfinite(self.box.lower), lower + distance, upper - distance
-        )
+        below = jnp.isfinite(self.box.lower)
+        single = jnp.where(below, lower + distance, upper - distance)
         double = lower + (upper - lower) * jnp.sin(u) ** 2
         return jnp.where(both, double, jnp.where(either, single, u))
 
@@ -65,26 +58,17 @@ class _Chart(eqx.Module):
         """A point that maps to `y`, or near it: on a fold no solver would move."""
         lower, upper, both, either = self._sides()
         fraction = (y - lower) / jnp.where(upper > lower, upper - lower, 1)
-        fraction = jnp.where(
-            (fraction > 0) & (fraction < 1),
-            fraction,
-            jnp.clip(fraction, _INSET**2, 1 - _INSET**2),
-        )
-        distance = (
-            jnp.where(jnp.isfinite(self.box.lower), y - lower, upper - y) / self.scale
-        )
-        distance = jnp.where(distance > 0, distance, _INSET**2)
-        single = jnp.sqrt(distance * (distance + 2))
-        return jnp.where(
-            both, jnp.arcsin(jnp.sqrt(fraction)), jnp.where(either, single, y)
-        )
+        inset = jnp.clip(fraction, _INSET**2, 1 - _INSET**2)
+        fraction = jnp.where((fraction > 0) & (fraction < 1), fraction, inset)
+        distance = jnp.where(jnp.isfinite(self.box.lower), y - lower, upper - y)
+        distance = jnp.where(distance > 0, distance / self.scale, _INSET**2)
+        single = jnp.where(either, jnp.sqrt(distance * (distance + 2)), y)
+        return jnp.where(both, jnp.arcsin(jnp.sqrt(fraction)), single)
 
     def _sides(self) -> tuple[Vector, Vector, Array, Array]:
-        below, above = jnp.isfinite(self.box.lower), jnp.isfinite(self.box.upper)
-        lower, upper = (
-            jnp.where(below, self.box.lower, 0),
-            jnp.where(above, self.box.upper, 0),
-        )
+        lower, upper = self.box.lower, self.box.upper
+        below, above = jnp.isfinite(lower), jnp.isfinite(upper)
+        lower, upper = jnp.where(below, lower, 0), jnp.where(above, upper, 0)
         return lower, upper, below & above, below | above
 
 
@@ -101,15 +85,11 @@ class Optimistix(AbstractNonlinearSolver):
         if isinstance(linear_solver, lx.AutoLinearSolver):
             linear_solver = None
 
-        def plain(part: Any) -> Any:
-            # Left to itself, it checks its bracket with a host callback.
-            if isinstance(part, optx.Bisection):
-                return dataclasses.replace(part, flip=False, expand_if_necessary=False)
-            return part
-
-        solver = jax.tree.map(
-            plain, solver, is_leaf=lambda x: isinstance(x, optx.Bisection)
-        )
+        # Left to itself, a bisection checks its bracket with a host callback.
+        bisects = lambda part: isinstance(part, optx.Bisection)
+        plain = lambda part: replace(part, flip=False, expand_if_necessary=False)
+        change = lambda part: plain(part) if bisects(part) else part
+        solver = jax.tree.map(change, solver, is_leaf=bisects)
         return cls(solver.rtol, solver.atol, linear_solver, solver=solver)
 
     def init(self, problem: Problem, y: Vector) -> _State:
@@ -117,9 +97,8 @@ class Optimistix(AbstractNonlinearSolver):
         if isinstance(innermost(self.solver), optx.Bisection):
             assert problem.box is not None
             ends = jnp.stack([problem.box.lower, problem.box.upper])
-            lower, upper = map(
-                Sample, ends[:, 0], jax.lax.map(problem.residual, ends)[:, 0]
-            )
+            values = jax.lax.map(problem.residual, ends)
+            lower, upper = map(Sample, ends[:, 0], values[:, 0])
             code = first_failure((~brackets(lower, upper), Code.no_sign_change))
             sign = jnp.where(lower.f > upper.f, -sign, sign)
         if self._is_scalar:
@@ -133,28 +112,22 @@ class Optimistix(AbstractNonlinearSolver):
         shape, _ = jax.eval_shape(fn, y, None)
         state = self.solver.init(fn, y, None, options, shape, None, frozenset())
         arrays, rest = eqx.partition(state, eqx.is_array)
-        return _State(y, arrays, sign, chart, code, _Fixed(rest))
+        return _State(y, arrays, sign, chart, code, ByIdentity(rest))
 
-    def step(
-        self, problem: Problem, y: Vector, state: _State
-    ) -> tuple[Vector, _State, Flag]:
+    def step(self, problem: Problem, y: Vector, state: Any) -> tuple[Vector, Any, Flag]:
         fn, tags = self._function(problem, state.sign, state.chart), frozenset[object]()
         options = self._options(problem)
         inner = eqx.combine(state.arrays, state.fixed.value)
         u, inner, _ = self.solver.step(fn, state.u, None, options, inner, tags)
         done, result = self.solver.terminate(fn, u, None, options, inner, tags)
-        answer, _, _ = self.solver.postprocess(
-            fn, u, None, None, options, inner, tags, result
-        )
-        answer = _position(problem, answer, state.chart)
+        end = self.solver.postprocess(fn, u, None, None, options, inner, tags, result)
+        answer = _position(problem, end[0], state.chart)
         code = first_failure(
             (~all_finite(u), Code.diverged),
             (result == optx.RESULTS.nonlinear_divergence, Code.diverged),
             (result != optx.RESULTS.successful, Code.stalled),
         )
-        state = dataclasses.replace(
-            state, u=u, arrays=eqx.filter(inner, eqx.is_array), code=code
-        )
+        state = replace(state, u=u, arrays=eqx.filter(inner, eqx.is_array), code=code)
         return jnp.where(all_finite(answer), answer, y), state, done
 
     def _failure(self, state: _State) -> Array:
@@ -183,9 +156,7 @@ class Optimistix(AbstractNonlinearSolver):
             if isinstance(self.solver, optx.AbstractFixedPointSolver):
                 return y - problem.residual(y)
             if isinstance(self.solver, optx.AbstractLeastSquaresSolver):
-                return (
-                    problem.misfit(y) if isinstance(problem, Fit) else problem.residual(y)
-                )
+                return getattr(problem, "misfit", problem.residual)(y)
             if problem.minimises:
                 return problem.merit(y)
             residual = problem.residual(y)

@@ -76,13 +76,7 @@ class BlockTriangular(Backend):
         return Factors((state, self.equation.factorise(t, y, -shift)), jnp.array(False))
 
     def solve(
-        self,
-        factors: Factors,
-        matvec: Matvec,
-        b: Vector,
-        *,
-        transpose: bool = False,
-        rtol: Any = None,
+        self, factors: Factors, matvec: Matvec, b: Vector, transpose: bool, rtol: Any
     ) -> tuple[Vector, Flag]:
         if transpose:  # Only a derivative of the backward solve would ask for this.
             return b, jnp.array(False)

@@ -73,7 +73,7 @@ def solve_stage(
             # An iterate that is worse, with a stale Jacobian, is no use to a fresh one.
             z = jnp.where(~(rate < 1) & ~stale & ~converged, last.z, z)
             rate = jnp.where(jnp.isnan(rate), 1, rate)
-        counts = last.iterations + 1, last.factorisations + stale
+        counts = last.iterations + 1, last.factorisations + jnp.int32(stale)
         return Iterate(z, jacobian, size, rate, converged & solved, *counts)
 
     def unfinished(state: Iterate) -> Flag:
@@ -99,13 +99,7 @@ class Refinement(StageSolver):
         return cls(jacobian, share * rtol + 4 * jnp.finfo(rtol.dtype).eps)
 
     def solve(
-        self,
-        factors: Factors,
-        matvec: Matvec,
-        b: Vector,
-        *,
-        transpose: bool = False,
-        rtol: Any = None,
+        self, factors: Factors, matvec: Matvec, b: Vector, transpose: bool, rtol: Any
     ) -> tuple[Vector, Flag]:
         noise = jnp.finfo(b.dtype).eps ** 0.5
 

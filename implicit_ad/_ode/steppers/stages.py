@@ -29,13 +29,7 @@ class Direct(StageSolver):
     jacobian: Any
 
     def solve(
-        self,
-        factors: Factors,
-        matvec: Matvec,
-        b: Vector,
-        *,
-        transpose: bool = False,
-        rtol: Any = None,
+        self, factors: Factors, matvec: Matvec, b: Vector, transpose: bool, rtol: Any
     ) -> tuple[Vector, Flag]:
         return self.jacobian.substitute(b, transpose)
 

@@ -1,6 +1,6 @@
 """JAX functions as blocks on pyadjoint's tape."""
 
-from ..._core.extras import require
+from ..._core.mistakes import require
 
 require("pyadjoint", "pyadjoint")
 

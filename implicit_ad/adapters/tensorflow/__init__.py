@@ -1,6 +1,6 @@
 """JAX functions as TensorFlow operations, and TensorFlow functions inside JAX."""
 
-from ..._core.extras import require
+from ..._core.mistakes import require
 
 require("tensorflow", "tensorflow")
 

@@ -1,6 +1,6 @@
 """JAX functions as PyTorch operations, and PyTorch functions inside JAX."""
 
-from ..._core.extras import require
+from ..._core.mistakes import require
 
 require("torch", "torch")
 
