@@ -27,7 +27,9 @@ def is_key(x: Any) -> bool:
 
 def stop_gradient(tree: PyTree) -> PyTree:
     """`lax.stop_gradient` for a pytree that may hold Python objects."""
-    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_tracer(x) else x, tree)
+    # Outside jit it may give a Python number, which would become part of a program.
+    stopped = lambda x: jnp.asarray(jax.lax.stop_gradient(x)) if is_tracer(x) else x
+    return jax.tree.map(stopped, tree)
 
 
 def select(condition: Bool[Array, ""], a: PyTree, b: PyTree) -> PyTree:

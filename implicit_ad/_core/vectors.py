@@ -1,5 +1,6 @@
 """A solver's vectors. Every reduction that steers a solve goes through here."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -47,9 +48,13 @@ def maxima(*vectors: Any) -> list[Scalar]:
 
 
 def _reduce_together(vectors: list[Array], combine: Callable) -> list[Array]:
-    both = lambda a, b: list(map(combine, a, b))
     zeros = [np.zeros((), x.dtype) for x in vectors]
-    return jax.lax.reduce(vectors, zeros, both, (0,))
+    return jax.lax.reduce(vectors, zeros, _pairwise(combine), (0,))
+
+
+@functools.cache  # An eager reduction is compiled again for each new function.
+def _pairwise(combine: Callable) -> Callable:
+    return lambda a, b: list(map(combine, a, b))
 
 
 def max_norm(x: Vector) -> Scalar:

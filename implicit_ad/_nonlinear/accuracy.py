@@ -110,15 +110,16 @@ class Accuracy(eqx.Module):
         reference = jnp.where(self.guess == 0, others, capped)
         size = jnp.maximum(shared, reference)
         size = jnp.where(size == 0, 1, size)
-        stop = accept = self.tolerance.scale(y)
+        stop = accept = each = self.tolerance.scale(y)
         if self.zero is not None:
-            judged = jnp.where(entrywise, own, shared) if self.has_fields else shared
-            stop = self.tolerance.scale(judged + _ZERO * jnp.minimum(reference, 1))
+            floor = _ZERO * jnp.minimum(reference, 1)
+            each, stop = (self.tolerance.scale(x + floor) for x in (own, shared))
+            stop = jnp.where(entrywise, each, stop) if self.has_fields else stop
             accept = self.tolerance.scale(shared + self.zero * reference)
         # A guess of rounding errors, left by an earlier solve, says nothing of the units.
         rounding = 100 * eps * jnp.maximum(largest, 1)
         noise = self.noise_level * size + jnp.where(self.guess < rounding, rounding, 0)
-        own = jnp.where(own <= REACH * (accept if self.zero == 1 else stop), size, own)
+        own = jnp.where(own <= REACH * (accept if self.zero == 1 else each), size, own)
         return Scale(size, own, stop, accept, accept + noise)
 
 

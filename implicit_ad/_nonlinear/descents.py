@@ -115,12 +115,12 @@ def levenberg_marquardt(
 
 def _within_ball(values: Vector, slopes: Vector, radius: Scalar) -> Vector:
     """The least of a diagonal quadratic in a ball, by Newton's method on the reciprocal
-    of the step's length, which converges from below (Moré and Sorensen, 1983)."""
-    least, eps = jnp.minimum(values.min(), 0), jnp.finfo(values.dtype).eps
-    values, slopes = values - least, slopes / radius
-    # With no slope along the most negative curvature, any small one gives the step.
-    hard = (values == 0) & (jnp.abs(slopes) < -eps * least)
-    slopes = jnp.where(hard, eps * least, slopes)
+    of the step's length, which converges from below (Moré and Sorensen, 1983).
+
+    It is first shifted until its most negative curvature is as large and positive.
+    Following that curvature to the boundary instead often ends in a valley with no floor.
+    """
+    values, slopes = values - 2 * jnp.minimum(values.min(), 0), slopes / radius
     at = lambda shift: jnp.where(slopes == 0, 0, -slopes / (values + shift))
 
     def improve(state: tuple[Scalar, Count]) -> tuple[Scalar, Count]:

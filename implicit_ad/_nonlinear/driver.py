@@ -187,7 +187,7 @@ class Driver:
             (converged, Code.not_a_solution),
         )
         stalled = (code == Code.stalled) | (code == Code.diverged)
-        settled, slack = (code != 0) & (course.entrywise | ~converged), self.solver._slack
+        settled, slack = (code != 0) & course.entrywise, self.solver._slack
         begin = lambda: verify.begin(problem, loop.check, at, slack, stalled, settled)
         spent = self._is_spent(stats)
         onward = select(spent, Request.at(best.y, code=Code.max_steps), move.request)

@@ -117,9 +117,11 @@ class _Basis(NamedTuple):
         return self.lengths * matmul(self.model.vectors, gradient / self.model.scale)
 
     def least_curved(self, z: Vector) -> tuple[Vector, Flag]:
-        """A unit step to where it curves least, and whether that is not upwards."""
+        """A unit step that curves down, or else is flat, and whether there is one."""
         if self.model is None:
             return self.unit(z)[0], jnp.array(False)
-        least = self.model.values.min()
-        step = self.model.combine(jnp.where(self.model.values == least, z, 0))
-        return self.normalised(step)[0], least <= 0
+        values = self.model.values
+        chosen = jnp.where(values.min() < 0, values < 0, values == 0)
+        return self.normalised(self.model.combine(jnp.where(chosen, z, 0)))[
+            0
+        ], chosen.any()

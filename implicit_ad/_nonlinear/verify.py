@@ -143,7 +143,7 @@ def receive(problem: Problem, check: Check, at: Evaluation) -> tuple[Check, Requ
     ratios, flats = jnp.where(here == 0, 0, here / variation), flat.astype(here.dtype)
     vectors = ratios, variation, claim.restrict(flats), flats * change, there
     backward, largest, any_flat, emerged, norm = maxima(*vectors)
-    weights = jnp.where(variation > 0, 1 / variation, 0)
+    weights = jnp.where(here == 0, 0, 1 / jnp.maximum(variation, jnp.abs(here)))
     crosses = dot(here * weights, there * weights) < 0
     crosses = jnp.where(k == _Probe.beyond, crosses, check.crosses)
 

@@ -83,7 +83,9 @@ class EventLog(eqx.Module):
     def add(self, index: Int[Array, ""], t: Scalar, y: Vector) -> "EventLog":
         ts, ys = [], []
         for i, (old_ts, old_ys) in enumerate(zip(self.ts, self.ys, strict=True)):
-            here = (index == i) & (jnp.arange(len(old_ts), dtype=jnp.int32) == self.counts[i])
+            here = (index == i) & (
+                jnp.arange(len(old_ts), dtype=jnp.int32) == self.counts[i]
+            )
             ts.append(jnp.where(here, t, old_ts))
             ys.append(jnp.where(here[:, None], y[None], old_ys))
         counts = self.counts + jnp.int32(jnp.arange(len(ts), dtype=jnp.int32) == index)

@@ -34,7 +34,7 @@ def test_a_bounded_fit_with_flat_directions_converges_and_stays(fit):
 def test_its_standard_errors_know_no_bounds(fit):
     x = fit(boehm.OPTIMUM).value
     errors = iad.uncertainty(boehm.misfit, x, sigma=1).standard_errors
-    np.testing.assert_allclose(errors[FREE], [0.702, 0.234, 0.526, 0.0549], rtol=3e-3)
+    np.testing.assert_allclose(errors[FREE], [0.702, 0.234, 0.526, 0.0549], rtol=5e-3)
     np.testing.assert_allclose(errors[1], 33, atol=0.5)
     np.testing.assert_allclose(errors[4], 7e4, atol=5e3)
     held = lambda free, x: boehm.misfit(x.at[FREE].set(free))

@@ -88,11 +88,10 @@ def test_each_entry_of_a_long_array_meets_its_own_tolerance(solve):
     fn = {
         iad.root_find: lambda y, s: y**2 - s * r**2,
         iad.fixed_point: lambda y, s: (y + s * r**2 / y) / 2,
-        iad.minimise: lambda y, s: jnp.sum(y / r + s * r / y),
+        iad.minimise: lambda y, s: jnp.sum(y**4 / 4 - s**1.5 * r**3 * y),
         iad.least_squares: lambda y, s: y**2 - s * r**2,
     }[solve]
-    options = {"bounds": (0, None)} if solve is iad.minimise else {}
-    run = lambda s: solve(fn, np.ones(300), s, **options).value
+    run = lambda s: solve(fn, np.ones(300), s).value
     y, slope = jax.jit(lambda s: jax.jvp(run, (s,), (1.0,)))(1.0)
     np.testing.assert_allclose(y, r, rtol=1e-7)
     np.testing.assert_allclose(slope, r / 2, rtol=1e-7)
@@ -117,3 +116,14 @@ def test_a_function_with_only_a_reverse_rule_has_derivatives(solve):
     first = jax.grad(lambda p: solve(fn, 1.0, p).value)
     found = jax.jit(jax.value_and_grad(first))(10.0)
     np.testing.assert_allclose(found, [1 / 13, -12 / 2197], rtol=1e-8)
+
+
+def test_an_ode_with_a_new_number_compiles_nothing():
+    slope = jax.grad(
+        lambda k: iad.odeint(lambda t, y, k: -k * y, 1.0, [0, 1], k).value[-1]
+    )
+    slope(2.0)
+    with counting_compilations() as compilations:
+        found = slope(3.0)
+    assert compilations == []
+    np.testing.assert_allclose(found, -np.exp(-3), rtol=1e-5)

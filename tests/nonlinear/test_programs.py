@@ -72,11 +72,11 @@ def test_the_gradient_of_a_million_unknowns_fits_in_a_gigabyte():
 
 # The most copies of `fn` or its linearisations: in the solve, and with its gradient.
 COPIES = {
-    (iad.root_find, 3): (0, 0),
-    (iad.root_find, 300): (0, 0),
-    (iad.fixed_point, 3): (0, 0),
-    (iad.minimise, 3): (0, 0),
-    (iad.least_squares, 3): (0, 0),
+    (iad.root_find, 3): (2, 7),
+    (iad.root_find, 300): (8, 17),
+    (iad.fixed_point, 3): (2, 7),
+    (iad.minimise, 3): (4, 15),
+    (iad.least_squares, 3): (2, 9),
 }
 
 

@@ -73,6 +73,9 @@ class TrustRegion(Driven):
 
     def _receive(self, problem: Problem, state: Any, at: Evaluation, turn: Turn) -> Move:
         at_start, last, unit = turn.start | state.returning, state.search, state.unit
+        # The rounding of entries that have converged would hide what small ones gain.
+        rounded = jnp.abs(at.correction) <= 4 * problem.layout.eps * jnp.abs(at.y)
+        at = at._replace(correction=jnp.where(rounded, 0, at.correction))
         accepted, radius = last.judge(at)
         stepped, mendable, mending = accepted & ~at_start, False, jnp.array(False)
         if at.misfit is not None:
@@ -118,7 +121,8 @@ def _descend(
         return step, dot(model.gradient, step), model.change(step)
 
     def matrix_free() -> tuple[Vector, Scalar, Scalar]:
-        gradient, newton = select(at.free, (at.residual, at.correction), (0, 0))
+        moving = at.free & ~(at.solved & (at.correction == 0))
+        gradient, newton = select(moving, (at.residual, at.correction), (0, 0))
         hessian = lambda x: unit * at.jacobian(unit * x)
         step = unit * dogleg(hessian, unit * gradient, newton / unit, radius)
         step = step if room is None else room.clip(step)

@@ -79,7 +79,9 @@ def _solve_stages(matrix: IterationMatrix, dt: Scalar) -> tuple[Stages, Flag]:
     c, d = jnp.asarray(RODAS5P.c, y.dtype), jnp.asarray(RODAS5P.d, y.dtype)
 
     def rhs(i: Array, offset: Vector) -> Vector:
-        return matrix.shift * (equation.field(t + (c[i] * dt).astype(t.dtype), y + offset) + d[i] * drift)
+        return matrix.shift * (
+            equation.field(t + (c[i] * dt).astype(t.dtype), y + offset) + d[i] * drift
+        )
 
     return _sweep(matrix, rhs)
 
@@ -110,7 +112,9 @@ class _StageJacobian(eqx.Module):
 
     def substitute(self, b: Vector, transpose: bool) -> tuple[Vector, Flag]:
         matrix, b = self.matrix, b.reshape(self.stages.shape)
-        times = matrix.t + RODAS5P.c.astype(matrix.t.dtype) * self.dt.astype(matrix.t.dtype)
+        times = matrix.t + RODAS5P.c.astype(matrix.t.dtype) * self.dt.astype(
+            matrix.t.dtype
+        )
         points = matrix.y[None] + combine(RODAS5P.a, self.stages)
 
         def shifted_jacobian(i: Array, v: Vector) -> Vector:
