@@ -37,8 +37,8 @@ def root(n, peer=False):
 def kinetics(part):
     example, start = runpy.run_path(str(KINETICS)), jnp.full(5, 1e-4)
     misfit, measured = example["misfit"], example["MEASURED"]
-    fit = lambda data: iad.least_squares(misfit, start, data, has_aux=True).value
-    jacobian = jax.jacfwd(lambda k: misfit(k, measured)[0])
+    fit = lambda data: iad.least_squares(misfit, start, data).value
+    jacobian = jax.jacfwd(lambda k: misfit(k, measured))
     parts = {"fit": (fit, measured), "jacrev": (jax.jacrev(fit), measured)}
     return parts.get(part, (jacobian, start))
 

@@ -56,7 +56,7 @@ def test_a_nonlinear_solve_traces(name):
 
 @pytest.mark.parametrize("name", ODES)
 def test_an_ode_traces(name):
-    y0, ts = np.ones(2, np.float32), np.float32([0, 1])
+    y0, ts = np.ones(2, np.float32), np.float64([0, 1])
     decay = lambda t, y, k: -k * y
     assert_traces(lambda k: iad.odeint(decay, y0, ts, k, **ODES[name]).value.sum())
 

@@ -44,15 +44,14 @@ def kinetics(t, y, k):
 
 
 def misfit(k, measured):
-    residuals = iad.odeint(kinetics, START, TIMES, k, t0=0.0).value - measured
-    return residuals, jnp.sum(residuals**2)
+    return iad.odeint(kinetics, START, TIMES, k, t0=0.0).value - measured
 
 
-def main():
-    sol = iad.least_squares(misfit, jnp.full(5, 1e-4), MEASURED, has_aux=True)
-    print(f"sum of squares: {sol.aux:.3f}")
-    print(iad.uncertainty(misfit, sol.value, MEASURED, has_aux=True))
+@jax.jit
+def fit(measured):
+    k = iad.least_squares(misfit, jnp.full(5, 1e-4), measured).value
+    return iad.uncertainty(misfit, k, measured)
 
 
 if __name__ == "__main__":
-    main()
+    print(fit(MEASURED))

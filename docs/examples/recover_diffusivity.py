@@ -4,7 +4,7 @@ The state solves -div(k grad u) + u^3 = source on the unit square, on a 128 by 1
 Two experiments with different sources are observed at every fourth point, with noise,
 and L-BFGS fits log k to them. Each gradient goes through `root_find` with its defaults.
 
-python docs/examples/recover_diffusivity.py [picture.png]  (the plot and sparse extras)
+python docs/examples/recover_diffusivity.py [picture.png]  (the plot extra)
 """
 
 import sys

@@ -44,6 +44,8 @@ class Uncertainty(eqx.Module):
     value: PyTree
     standard_errors: PyTree
     covariance: Float[Array, "n n"]
+    _squares: Float[Array, ""]
+    _freedom: int = eqx.field(static=True)
 
     def __repr__(self) -> str:
         if is_tracer(self.covariance) or np.ndim(self.covariance) != 2:
@@ -52,7 +54,9 @@ class Uncertainty(eqx.Module):
             (name, f"{value:.5e}", f"{error:.4e}", _percent(share))
             for name, value, error, share in zip(*self._columns(), strict=True)
         ]
-        return table(("Unknown", "value", "standard error", "relative"), rows)
+        body = table(("Unknown", "value", "standard error", "relative"), rows)
+        fit = f"{self._squares:.5g}, with {self._freedom} degrees of freedom"
+        return f"{body}\nsum of squares: {fit}"
 
     def plot(self) -> Any:
         """A Matplotlib figure of relative errors and correlations (the `plot` extra)."""
@@ -148,9 +152,10 @@ def uncertainty(
         sigma = Layout.of(residuals).spread(sigma, "sigma", "the residuals")
         sigma = sigma.astype(point.dtype)
         sigma = _unless(~((sigma > 0) & (sigma < jnp.inf)).all(), _BAD_SIGMA, sigma)
-    covariance, errors, finite = _estimate(misfit, point, sigma, layout.eps)
-    covariance, errors = _unless(~finite, _NOT_FINITE, (covariance, errors))
-    return Uncertainty(layout.unflatten(point), layout.unflatten(errors), covariance)
+    *found, finite = _estimate(misfit, point, sigma, layout.eps)
+    covariance, errors, squares = _unless(~finite, _NOT_FINITE, found)
+    value, errors = layout.unflatten(point), layout.unflatten(errors)
+    return Uncertainty(value, errors, covariance, squares, m - n)
 
 
 def _unless(bad: Flag, message: str, tree: PyTree) -> PyTree:
@@ -165,9 +170,8 @@ def _unless(bad: Flag, message: str, tree: PyTree) -> PyTree:
 
 
 @eqx.filter_jit
-def _estimate(
-    misfit: Traced, y: Vector, sigma: Vector | None, eps: float
-) -> tuple[Array, Vector, Flag]:
+def _estimate(misfit: Traced, y: Vector, sigma: Vector | None, eps: float) -> tuple:
+    """The covariance, the errors, the sum of squares, and whether these have meaning."""
     weighted = lambda y: misfit(y)[0] if sigma is None else misfit(y)[0] / sigma
     residuals, linear = jax.linearize(weighted, y)
     columns = map_products(linear, jnp.eye(y.size, dtype=y.dtype))
@@ -176,13 +180,14 @@ def _estimate(
     scale = nonzero_or_one(jax.vmap(length)(jax.lax.stop_gradient(columns)))
     scaled = jnp.where(finite, columns.T / scale[None], 0)
     inverse, unknown = in_turn(lambda matrix: _gram_inverse(matrix, eps), scaled)
-    unit = 1 / scale
+    unit, squares = 1 / scale, dot(residuals, residuals)
     if sigma is None:
-        unit *= jnp.sqrt(dot(residuals, residuals) / (residuals.size - y.size))
+        unit *= jnp.sqrt(squares / (residuals.size - y.size))
     covariance = unit[:, None] * inverse * unit[None]
     return (
         jnp.where(unknown[:, None] | unknown[None], jnp.inf, covariance),
         jnp.where(unknown, jnp.inf, unit * jnp.sqrt(jnp.diagonal(inverse))),
+        squares,
         finite,
     )
 

@@ -117,11 +117,10 @@ class _Basis(NamedTuple):
         return self.lengths * matmul(self.model.vectors, gradient / self.model.scale)
 
     def least_curved(self, z: Vector) -> tuple[Vector, Flag]:
-        """A unit step that curves down, or else is flat, and whether there is one."""
+        """A unit step that curves down, or else least, and whether it is not up."""
         if self.model is None:
             return self.unit(z)[0], jnp.array(False)
         values = self.model.values
-        chosen = jnp.where(values.min() < 0, values < 0, values == 0)
-        return self.normalised(self.model.combine(jnp.where(chosen, z, 0)))[
-            0
-        ], chosen.any()
+        chosen = jnp.where(values.min() < 0, values < 0, values == values.min())
+        step = self.model.combine(jnp.where(chosen, z, 0))
+        return self.normalised(step)[0], values.min() <= 0

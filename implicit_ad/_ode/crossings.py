@@ -65,7 +65,7 @@ def look(
     size = jnp.abs(samples).max(axis=0)
 
     _, slope = jax.jvp(g, (segment.t0,), (span,))
-    leaving = watch.fresh & (jnp.abs(slope) > eps**0.5 * size)
+    leaving = watch.fresh & (jnp.abs(slope) > (eps**0.5 * size).astype(slope.dtype))
     first = jnp.where(leaving, jnp.sign(slope), watch.side)[None]
     sides = jnp.where(watch.fresh[None] & (samples == 0), first, jnp.sign(samples))
     sides = jnp.concatenate([first, sides])
@@ -102,7 +102,7 @@ def carry_on(
 ) -> tuple[Watch, Flag]:
     """The watch for the next step, which starts from `y`, and whether events pile up."""
     t, before = seen.firing.t, seen.value + watch.offset
-    fired = jnp.arange(len(events)) == seen.firing.index
+    fired = jnp.arange(len(events), dtype=jnp.int32) == seen.firing.index
     after = _conditions(events, t, y)
     still_zero = jnp.abs(after) <= 2 * jnp.abs(before) + seen.noise
     moved = (jnp.abs(after - before) > seen.noise) & fired.any()

@@ -52,7 +52,7 @@ def test_the_same_fit_converges_as_a_minimum():
 def test_the_derivative_of_a_fit_in_its_data_has_the_full_hessian():
     example = runpy.run_path(str(ROOT / "docs" / "examples" / "fit_kinetics.py"))
     misfit, start = example["misfit"], jnp.full(5, 1e-4)
-    fit = lambda data: iad.least_squares(misfit, start, data, has_aux=True).value
+    fit = lambda data: iad.least_squares(misfit, start, data).value
     slopes = jax.jit(jax.jacrev(fit))(example["MEASURED"])
     errors = np.sqrt(19.872167 / 35 * np.sum(slopes**2, axis=(1, 2)))
     # From the matrix exponential and SciPy's least_squares.

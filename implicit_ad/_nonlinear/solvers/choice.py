@@ -34,7 +34,8 @@ def choose_solver(solver: Any, kind: Any, n: int, bounded: bool, unrolled: bool)
         raise TypeError(f"`{name}` needs a map: use it with `fixed_point`.")
     if unrolled and isinstance(core, (Brent, External, *DERIVATIVE_FREE)):
         raise ValueError(
-            f"`UnrolledAdjoint` cannot differentiate `{name}`. Use `ImplicitAdjoint`."
+            f"`UnrolledAdjoint` cannot differentiate the steps of `{name}`. Use "
+            "`ImplicitAdjoint`."
         )
     if solver is None:
         solver = Anderson() if kind is FixedPoint else Robust()

@@ -65,7 +65,7 @@ class Rodas5P(AbstractStepper):
 def _residual(equation: Equation, t: Scalar, y: Vector, dt: Scalar, k: Stages) -> Stages:
     def stage(c: Scalar, d: Scalar, k: Vector, offset: Vector, coupled: Vector) -> Vector:
         _, linear = jax.jvp(equation.field, (t, y), ((d * dt).astype(t.dtype), k))
-        slope = equation.field(t + c * dt, y + offset) + linear
+        slope = equation.field(t + (c * dt).astype(t.dtype), y + offset) + linear
         return equation.mass_product(k - _GAMMA * coupled) - _GAMMA * dt * slope
 
     c, d = jnp.asarray(RODAS5P.c, y.dtype), jnp.asarray(RODAS5P.d, y.dtype)
