@@ -14,6 +14,7 @@ from .._compile.trees import floats, replace, stop_gradient, with_floats
 from .derivatives import Derivatives, Slot, attach
 from .failure import OnFailure
 from .layout import Layout
+from .vectors import noise
 
 
 def with_forward_mode(fn: Traced) -> Traced:
@@ -65,7 +66,8 @@ class _ByReverseMode(Derivatives):
         form = lambda c: self._form(directions, layout.unflatten(c))(point)
         zero = jnp.zeros(layout.size, layout.dtype)
         try:
-            flat = jax.grad(form)(zero)
+            # A rule may treat a cotangent of zero apart, or clip a large one.
+            flat = jax.grad(form)(layout.eps**0.5 * noise(zero, 0))
         except (NotImplementedError, RuntimeError, ValueError):
             # The rule itself has no derivative, so each coefficient takes a call.
             flat = jax.lax.map(lambda i: form(zero.at[i].set(1)), jnp.arange(zero.size))

@@ -16,6 +16,7 @@ from .._compile.tracing import Traced
 from .._compile.trees import is_tracer
 from .._core.display import subplots, table
 from .._core.layout import Layout, as_arrays
+from .._core.solution import Solution
 from .._core.vectors import Flag, Vector, all_finite, dot, length, matmul, nonzero_or_one
 from .._linear.backend import map_products
 from .._nonlinear.flatten import flatten, output_and_aux
@@ -51,7 +52,7 @@ class Uncertainty(eqx.Module):
         if is_tracer(self.covariance) or np.ndim(self.covariance) != 2:
             return eqx.tree_pformat(self, short_arrays=False)
         rows = [
-            (name, f"{value:.5e}", f"{error:.4e}", _percent(share))
+            (name, _rounded(value, error), f"{error:.4e}", _percent(share))
             for name, value, error, share in zip(*self._columns(), strict=True)
         ]
         body = table(("Unknown", "value", "standard error", "relative"), rows)
@@ -95,6 +96,12 @@ class Uncertainty(eqx.Module):
             return names, values, errors, errors / np.abs(values)
 
 
+def _rounded(value: float, error: float) -> str:
+    """With six digits, or as many more as reach the second of the error."""
+    resolved = np.log10(abs(value) / error) if 0 < error < abs(value) < np.inf else 0
+    return f"{value:.{int(np.clip(resolved + 2, 5, 16))}e}"
+
+
 def _percent(share: float) -> str:
     return f"{100 * share:.3g}%" if np.isfinite(share) else "-"
 
@@ -135,13 +142,16 @@ def uncertainty(
         iad.uncertainty(misfit, fit, data).standard_errors  # 0.106, 0.057
         ```
     """
+    if isinstance(y, Solution):
+        raise TypeError("`y` must be the fitted unknowns: pass `sol.value`, not `sol`.")
     y = as_arrays(y, "y")
     misfit, point, layout = flatten(Fit, fn, y, args, has_aux)
     m, n = misfit.program.shape[0].size, layout.size
-    if m < n + (sigma is None):
+    if m < (needed := n + (sigma is None)):
         raise ValueError(
-            f"{m} residuals cannot give the errors of {n} unknowns. That takes as "
-            "many with `sigma`, and more without. Add data, or hold some unknowns fixed."
+            f"Too few data: the errors of {n} unknowns need at least {needed} residuals"
+            f"{' without `sigma`' if sigma is None else ''}, but `fn` returns {m}. Add "
+            "data, or hold some unknowns fixed."
         )
     if sigma is not None:
         with quiet(True):

@@ -54,7 +54,8 @@ class Descent(eqx.Module):
         basis, h = _Basis(claim, at.model), problem.accuracy.noise_level
         fresh, (conjugated, downward) = Descent.start(claim.y), self._next(basis, at, h)
         flat, is_flat = basis.least_curved(fresh.direction)
-        turned = jnp.where(downward, basis.unit(self.direction)[0], self.walk.direction)
+        probed = basis.normalised(at.y - claim.y)[0]
+        turned = jnp.where(downward, probed, self.walk.direction)
         turned, distance = jnp.where(start, flat, turned), jnp.full_like(at.merit, h)
         walk = fresh.walk._replace(direction=turned, distance=distance)
         searching = select(start, replace(fresh, walking=is_flat), conjugated)
@@ -62,19 +63,21 @@ class Descent(eqx.Module):
         new = select(walks, walked, replace(searching, walk=walk))
         probe = h**0.5 * basis.unit(new.direction)[0]
         step = jnp.where(new.walking, new.walk.distance * new.walk.direction, probe)
-        request = Request.at(problem.clip(claim.y + step), gradient=~new.walking)
+        request = Request.at(claim.moved(problem, step), gradient=~new.walking)
         return new, request, walks & over
 
     def _next(self, basis: "_Basis", at: Evaluation, h: float) -> tuple["Descent", Flag]:
         """A step of conjugate gradients, and whether its curvature was not positive."""
         r, p, claim = self.residual, self.direction, basis.claim
-        image = basis.pull(at.residual - claim.residual) * (basis.unit(p)[1] / h**0.5)
-        curvature, square = dots((p, image), (r, r))
+        change = claim.restrict(at.residual - claim.residual)
+        image = basis.pull(change) * (basis.unit(p)[1] / h**0.5)
+        # At a bound the probe was turned inwards, and `along` is its own curvature.
+        curvature, square, along = dots((p, image), (r, r), (at.y - claim.y, change))
         r, products = r - square / curvature * image, self.products + 1
         left, most = dot(r, r), min(r.size * place_in_span()[1], _MAX_PRODUCTS)
-        ends = (curvature <= 0) | ~(left > _UNSEEN**2) | (products >= most)
+        ends = (along <= 0) | ~(left > _UNSEEN**2) | (products >= most)
         new = replace(self, residual=r, direction=r + left / square * p)
-        return replace(new, products=products, walking=ends), curvature <= 0
+        return replace(new, products=products, walking=ends), along <= 0
 
     def _walked(self, claim: Any, at: Evaluation, h: float) -> tuple["Descent", Flag]:
         old, change = self.walk, at.merit - claim.merit
@@ -98,7 +101,7 @@ class _Basis(NamedTuple):
 
     @property
     def lengths(self) -> Vector:
-        return jnp.where(self.model.values > 0, self.model.values, jnp.inf) ** -0.5
+        return jnp.where(self.model.values > 0, self.model.values, 1) ** -0.5
 
     def normalised(self, step: Vector) -> tuple[Vector, Scalar]:
         (size,) = maxima(step / self.claim.size)
@@ -111,16 +114,17 @@ class _Basis(NamedTuple):
         return self.normalised(self.model.combine(self.lengths * z))
 
     def pull(self, gradient: Vector) -> Vector:
-        gradient = self.claim.restrict(gradient)
         if self.model is None:
             return self.claim.size * gradient
         return self.lengths * matmul(self.model.vectors, gradient / self.model.scale)
 
     def least_curved(self, z: Vector) -> tuple[Vector, Flag]:
-        """A unit step that curves down, or else least, and whether it is not up."""
+        """A unit step that curves down, or else least, and whether to walk at once."""
         if self.model is None:
             return self.unit(z)[0], jnp.array(False)
         values = self.model.values
         chosen = jnp.where(values.min() < 0, values < 0, values == values.min())
         step = self.model.combine(jnp.where(chosen, z, 0))
-        return self.normalised(step)[0], values.min() <= 0
+        # Where Gauss-Newton's model is flat, the objective may well curve down.
+        exact = self.model.secant is None
+        return self.normalised(step)[0], exact & (values.min() <= 0)

@@ -91,8 +91,8 @@ def test_it_has_derivatives_through_the_fit_and_where_singular_values_coincide()
 @pytest.mark.parametrize(
     ("fn", "sigma", "message"),
     [
-        (lambda y, _: y[:1], 1.0, "1 residuals cannot give the errors of 2"),
-        (lambda y, _: y, None, "more without"),
+        (lambda y, _: y[:1], 1.0, "at least 2 residuals, but `fn` returns 1"),
+        (lambda y, _: y, None, "at least 3 residuals without `sigma`"),
         (misfit, np.ones(3), "like the residuals"),
         (misfit, np.ones((12, 1)), "like the residuals"),
         (misfit, -1.0, "positive"),
@@ -107,3 +107,9 @@ def test_bad_input_is_refused_also_under_jit(fn, sigma, message):
         run(np.ones(2), sigma)
     with pytest.raises(Exception, match=message):
         jax.block_until_ready(jax.jit(run)(np.ones(2), sigma))
+
+
+def test_the_table_has_the_digits_that_the_error_leaves():
+    day = 2459000.12345678
+    found = iad.uncertainty(lambda y, _: (y - day) * np.ones(4), day, sigma=2e-5)
+    assert "2.4590001234568e+06  1.0000e-05" in str(found)

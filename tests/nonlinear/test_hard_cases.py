@@ -82,6 +82,18 @@ def test_a_saddle_with_one_way_down_among_many_is_left(solve, n):
     np.testing.assert_allclose(np.abs(x), np.eye(n)[-1] * 0.5**0.5, atol=1e-8)
 
 
+@pytest.mark.parametrize("bounds", [None, (0, None)])
+def test_a_fit_leaves_a_saddle_where_its_jacobian_is_zero(bounds):
+    t = np.arange(5.0)
+    misfit = lambda y, s: s * y[0] * (1 - jnp.exp(-y[1] * t)) - 2 * (1 - 0.5**t)
+    for sign in (1.0,) if bounds else (1.0, -1.0):
+        sol = iad.least_squares(
+            misfit, np.zeros(2), np.array(sign), bounds=bounds, throw=False
+        )
+        assert not sol.ok or np.abs(misfit(sol.value, sign)).max() < 1e-9
+        assert np.abs(sol.value).min() > 0
+
+
 @pytest.mark.parametrize("solve", POSED)
 def test_each_entry_of_a_long_array_meets_its_own_tolerance(solve):
     r = np.logspace(-7, 7, 300)
@@ -127,3 +139,13 @@ def test_an_ode_with_a_new_number_compiles_nothing():
         found = slope(3.0)
     assert compilations == []
     np.testing.assert_allclose(found, -np.exp(-3), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "rule", [lambda c: jnp.where(c == 0, 0, c), lambda c: c * jnp.minimum(1, 10 / abs(c))]
+)
+def test_a_reverse_rule_may_guard_or_clip_its_cotangent(rule):
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, None), lambda _, c: (rule(c),))
+    root = lambda p: iad.root_find(lambda y, p: identity(y) + 2 * y - p, 0.0, p).value
+    np.testing.assert_allclose(jax.jit(jax.value_and_grad(root))(3.0), [1, 1 / 3])
