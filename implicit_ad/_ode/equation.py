@@ -108,6 +108,11 @@ class IterationMatrix(eqx.Module):
         return self.equation.backend, self.factors
 
 
+def later(t: Scalar, dt: Array) -> Array:
+    """`t + dt`, where the time may be more precise than the state and its steps."""
+    return t + dt.astype(t.dtype)
+
+
 def transposed(matvec: Callable[[Vector], Vector], like: Vector) -> Callable:
     return lambda v: jax.linear_transpose(matvec, like)(v)[0]
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from ..._core.vectors import Scalar, Vector, matmul
-from ..equation import Equation, IterationMatrix
+from ..equation import Equation, IterationMatrix, later
 
 # Away from the nodes and the middle, where the defects of the interpolants vanish.
 _DEFECT_AT = 0.3
@@ -151,5 +151,5 @@ def defect_error(
         return None
     theta = jnp.asarray(_DEFECT_AT, dt.dtype)
     y, slope = jax.jvp(interpolant, (theta,), (jnp.ones_like(theta),))
-    defect = equation.mass_product(slope) / dt - equation.field(t + theta * dt, y)
+    defect = equation.mass_product(slope) / dt - equation.field(later(t, theta * dt), y)
     return matrix.solve(matrix.shift * defect)

@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from ..._compile.trees import put, stop_gradient
 from ..._core.vectors import Scalar, Vector
-from ..equation import Equation, IterationMatrix
+from ..equation import Equation, IterationMatrix, later
 from .base import AbstractStepper, DenseWeights, Polynomial, Step, combine, defect_error
 from .newton import Iterate, Refinement, solve_stage
 from .stages import Direct, as_root
@@ -67,7 +67,7 @@ class ImplicitEuler(AbstractStepper):
         self, equation: Equation, t: Scalar, y: Vector, dt: Scalar, state: None
     ) -> Step:
         matrix, zero = equation.factorise(t, y, dt), jnp.zeros_like(y)
-        z, last = _Stage(equation, t + dt, y, dt, zero).solve(zero, matrix)
+        z, last = _Stage(equation, later(t, dt), y, dt, zero).solve(zero, matrix)
         # Half the gap to the forward Euler step, with its stiff components damped.
         error = matrix.solve(equation.mass_product(z) - dt * equation.field(t, y)) / 2
         return _finish(
@@ -93,11 +93,11 @@ class ImplicitMidpoint(AbstractStepper):
         self, equation: Equation, t: Scalar, y: Vector, dt: Scalar, state: None
     ) -> Step:
         matrix, zero = equation.factorise(t, y, dt / 2), jnp.zeros_like(y)
-        z, last = _Stage(equation, t + dt / 2, y, dt / 2, zero).solve(zero, matrix)
+        z, last = _Stage(equation, later(t, dt / 2), y, dt / 2, zero).solve(zero, matrix)
         # The gap to Simpson's rule, whose middle state is Hermite's.
-        first, final = equation.field(t, y), equation.field(t + dt, y + 2 * z)
+        first, final = equation.field(t, y), equation.field(later(t, dt), y + 2 * z)
         middle = equation.field(
-            t + dt / 2, y + z + matrix.solve(dt / 8 * (first - final))
+            later(t, dt / 2), y + z + matrix.solve(dt / 8 * (first - final))
         )
         simpson = dt / 6 * (first + 4 * middle + final)
         error = matrix.solve(equation.mass_product(2 * z) - simpson)
@@ -157,7 +157,7 @@ class Kvaerno5(AbstractStepper):
             changes, increments = carry
             i, a, guess = row
             known = combine(a, changes)
-            z, last = _Stage(equation, t + a.sum() * dt, y, shift, known).solve(
+            z, last = _Stage(equation, later(t, a.sum() * dt), y, shift, known).solve(
                 combine(guess, increments), matrix
             )
             # This is dt * f, without the error of z that a stiff f would magnify.

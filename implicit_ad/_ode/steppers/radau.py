@@ -12,7 +12,7 @@ import numpy as np
 
 from ..._compile.trees import stop_gradient
 from ..._core.vectors import Flag, Scalar, Vector
-from ..equation import Equation, IterationMatrix
+from ..equation import Equation, IterationMatrix, later
 from .base import AbstractStepper, DenseWeights, Polynomial, Step, combine, defect_error
 from .newton import Refinement, solve_stage
 from .stages import as_root
@@ -60,7 +60,9 @@ class Radau5(AbstractStepper):
             jnp.zeros_like(y, shape=3 * y.size),
             y0,
             _Decoupled.at(frozen, t0, y0, h),
-            lambda z: _Decoupled.at(frozen, t0 + 0.65 * h, y0 + z.reshape(3, -1)[1], h),
+            lambda z: _Decoupled.at(
+                frozen, later(t0, 0.65 * h), y0 + z.reshape(3, -1)[1], h
+            ),
         )
         residual = lambda z: _residual(equation, t, y, dt, z)
         z = as_root(last.z, residual, Refinement.of(frozen, last.jacobian)).reshape(3, -1)
@@ -79,7 +81,7 @@ class Radau5(AbstractStepper):
 
 def _residual(equation: Equation, t: Scalar, y: Vector, dt: Scalar, z: Vector) -> Vector:
     def stage(c: Scalar, z: Vector, slope: Vector) -> Vector:
-        return equation.mass_product(slope) - dt * equation.field(t + c * dt, y + z)
+        return equation.mass_product(slope) - dt * equation.field(later(t, c * dt), y + z)
 
     z = z.reshape(3, -1)
     return jax.vmap(stage)(

@@ -19,7 +19,7 @@ from jaxtyping import Array, Float
 
 from ..._compile.trees import stop_gradient
 from ..._core.vectors import Flag, Scalar, Vector
-from ..equation import Equation, IterationMatrix, finite_part, transposed
+from ..equation import Equation, IterationMatrix, finite_part, later, transposed
 from .base import AbstractStepper, DenseWeights, Polynomial, Step, combine, defect_error
 from .stages import Direct, as_root
 from .tableaus import RODAS5P
@@ -65,7 +65,7 @@ class Rodas5P(AbstractStepper):
 def _residual(equation: Equation, t: Scalar, y: Vector, dt: Scalar, k: Stages) -> Stages:
     def stage(c: Scalar, d: Scalar, k: Vector, offset: Vector, coupled: Vector) -> Vector:
         _, linear = jax.jvp(equation.field, (t, y), ((d * dt).astype(t.dtype), k))
-        slope = equation.field(t + (c * dt).astype(t.dtype), y + offset) + linear
+        slope = equation.field(later(t, c * dt), y + offset) + linear
         return equation.mass_product(k - _GAMMA * coupled) - _GAMMA * dt * slope
 
     c, d = jnp.asarray(RODAS5P.c, y.dtype), jnp.asarray(RODAS5P.d, y.dtype)
@@ -80,7 +80,7 @@ def _solve_stages(matrix: IterationMatrix, dt: Scalar) -> tuple[Stages, Flag]:
 
     def rhs(i: Array, offset: Vector) -> Vector:
         return matrix.shift * (
-            equation.field(t + (c[i] * dt).astype(t.dtype), y + offset) + d[i] * drift
+            equation.field(later(t, c[i] * dt), y + offset) + d[i] * drift
         )
 
     return _sweep(matrix, rhs)
@@ -112,9 +112,7 @@ class _StageJacobian(eqx.Module):
 
     def substitute(self, b: Vector, transpose: bool) -> tuple[Vector, Flag]:
         matrix, b = self.matrix, b.reshape(self.stages.shape)
-        times = matrix.t + RODAS5P.c.astype(matrix.t.dtype) * self.dt.astype(
-            matrix.t.dtype
-        )
+        times = later(matrix.t, RODAS5P.c.astype(self.dt.dtype) * self.dt)
         points = matrix.y[None] + combine(RODAS5P.a, self.stages)
 
         def shifted_jacobian(i: Array, v: Vector) -> Vector:

@@ -1,7 +1,7 @@
 """An explicit Runge-Kutta method."""
 
 from ..._core.vectors import Scalar, Vector
-from ..equation import Equation
+from ..equation import Equation, later
 from .base import AbstractStepper, DenseWeights, Polynomial, Step, combine
 from .tableaus import TSIT5
 
@@ -26,7 +26,7 @@ class Tsit5(AbstractStepper):
         slopes = [state]
         for row in TSIT5.a[1:]:
             stage = y + dt * combine(row, slopes)
-            slopes.append(equation.field(t + min(float(row.sum()), 1) * dt, stage))
+            slopes.append(equation.field(later(t, min(float(row.sum()), 1) * dt), stage))
         return Step(
             y=stage,
             error=dt * combine(TSIT5.error, slopes),
