@@ -58,14 +58,14 @@ def look(
 ) -> Sighting:
     """The earliest crossing in `segment`, if `armed`."""
     g = lambda t: _conditions(events, t, segment(t, dtype)) - watch.offset
-    span, eps = segment.t1 - segment.t0, jnp.finfo(dtype).eps
+    span, eps = segment.t1 - segment.t0, float(jnp.finfo(dtype).eps)
     fractions = jnp.arange(_SAMPLES + 1, dtype=span.dtype) / _SAMPLES
     times = jnp.where(fractions < 1, segment.t0 + fractions * span, segment.t1)
     samples = jax.vmap(g)(times[1:])
     size = jnp.abs(samples).max(axis=0)
 
     _, slope = jax.jvp(g, (segment.t0,), (span,))
-    leaving = watch.fresh & (jnp.abs(slope) > (eps**0.5 * size).astype(slope.dtype))
+    leaving = watch.fresh & (jnp.abs(slope) > eps**0.5 * size)
     first = jnp.where(leaving, jnp.sign(slope), watch.side)[None]
     sides = jnp.where(watch.fresh[None] & (samples == 0), first, jnp.sign(samples))
     sides = jnp.concatenate([first, sides])

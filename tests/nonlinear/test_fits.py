@@ -32,14 +32,21 @@ def test_a_bounded_fit_with_flat_directions_converges_and_stays(fit):
 
 
 def test_its_standard_errors_know_no_bounds(fit):
-    x = fit(boehm.OPTIMUM).value
-    errors = iad.uncertainty(boehm.misfit, x, sigma=1).standard_errors
-    np.testing.assert_allclose(errors[FREE], [0.702, 0.234, 0.526, 0.0549], rtol=5e-3)
-    np.testing.assert_allclose(errors[1], 33, atol=0.5)
-    np.testing.assert_allclose(errors[4], 7e4, atol=5e3)
-    held = lambda free, x: boehm.misfit(x.at[FREE].set(free))
-    errors = iad.uncertainty(held, x[FREE], x, sigma=1).standard_errors
-    np.testing.assert_allclose(errors, [0.697, 0.209, 0.524, 0.0445], rtol=3e-3)
+    @jax.jit
+    def errors(x):
+        held = lambda free, x: boehm.misfit(x.at[FREE].set(free))
+        of_four = iad.uncertainty(held, x[FREE], x, sigma=1).standard_errors
+        return of_four, iad.uncertainty(boehm.misfit, x, sigma=1).standard_errors
+
+    of_four, of_six = errors(boehm.OPTIMUM)
+    np.testing.assert_allclose(of_four, [0.697, 0.209, 0.524, 0.0445], rtol=2e-3)
+    np.testing.assert_allclose(of_six[FREE], [0.702, 0.234, 0.526, 0.0549], rtol=3e-3)
+    # The published optimum stops short of the bounds. These are from central differences
+    # of SciPy's LSODA, at the stationary point.
+    of_four, of_six = errors(fit(boehm.OPTIMUM).value)
+    np.testing.assert_allclose(of_four, [0.694963, 0.208816, 0.522328, 0.044449], 1e-4)
+    np.testing.assert_allclose(of_six[1], 33, atol=0.5)
+    np.testing.assert_allclose(of_six[4], 7e4, atol=5e3)
 
 
 def test_the_same_fit_converges_as_a_minimum():
