@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from ._compile.calls import one_kernel
+from ._compile.context import cannot_tighten
 from ._compile.custom_jvp import fixed_custom_jvp
 from ._compile.sharding import on_any_mesh
 from ._compile.tracing import Traced, trace
@@ -70,6 +71,11 @@ def implicit_jvp(
         jax.grad(sqrt)(4.0)  # 0.25
         ```
     """
+    if not isinstance(linear_solver, Backend):  # Only our own solves pass a backend.
+        cannot_tighten(
+            "The solver given to `implicit_jvp` has tolerances of its own. Tighten those "
+            "and compare yourself, or check with `root_find` in its place."
+        )
     on_failure = OnFailure.of(throw)
     closure = stop_gradient(closure)
     root, residual = _solve_without_derivative(fn_primal, args, closure)

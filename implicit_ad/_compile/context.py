@@ -5,6 +5,8 @@ Each is part of `jax.jit`'s cache key. Set one with `with quiet(True):` and read
 later, when the `with` block may have ended.
 """
 
+import dataclasses
+
 import jax
 
 # A solve that would raise gives NaN instead, so that an outer solver can reject its
@@ -17,3 +19,40 @@ portable = jax.make_user_context(default_value=False)
 # Inside a solve on a mesh, the axes of a `shard_map` over which its unknowns are spread,
 # so that a norm must sum over them. It is `None` outside one, and in a user's function.
 spanned = jax.make_user_context(default_value=None)
+
+# Inside `check_tolerances`, a `Tightening`.
+tightening = jax.make_user_context(default_value=None)
+
+
+@dataclasses.dataclass(eq=False)
+class Tightening:
+    """What a check asks of the solves inside a function, and what they answer.
+
+    It equals only itself, so no cache holds a trace for a new one, and every solve runs
+    its Python and answers again.
+
+    Attributes:
+        factor: Divides each tolerance.
+        more_steps: Multiplies `max_steps`.
+        rtols: Each solve's own `rtol`, with the least that its precision allows.
+        obstacles: Why some error cannot be made smaller, and what to do.
+    """
+
+    factor: int
+    more_steps: int
+    rtols: set[tuple[float, float]] = dataclasses.field(default_factory=set)
+    obstacles: set[str] = dataclasses.field(default_factory=set)
+
+
+def cannot_tighten(reason: str) -> None:
+    """Tell any check that is running of an error that no tolerance controls."""
+    if tightening.value is not None:
+        tightening.value.obstacles.add(reason)
+
+
+def step_limit(max_steps: int) -> int:
+    """`max_steps`, with room for the tolerances of any check that is running."""
+    if tightening.value is None:
+        return max_steps
+    # The counters have 32 bits.
+    return max(max_steps, min(max_steps * tightening.value.more_steps, 2**30 - 1))

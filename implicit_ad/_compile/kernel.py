@@ -35,7 +35,7 @@ _MOVES = """
 """
 _CALLS = """
     closed_call cond custom_jvp_call custom_linear_solve custom_vmap_call implicit_ad_call
-    jit scan unvmap_any unvmap_max while
+    implicit_ad_shared_max jit scan unvmap_any unvmap_max while
 """
 _REDUCTIONS = """
     argmax cumprod reduce reduce_and reduce_max reduce_min reduce_or reduce_sum

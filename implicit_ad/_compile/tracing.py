@@ -20,11 +20,12 @@ class Program:
     """A jaxpr that compares by what it computes.
 
     So a fresh lambda reuses a compiled solve, and a function whose globals have
-    changed does not.
+    changed does not. `numbers` has the inputs that were written as literals.
     """
 
-    def __init__(self, jaxpr: Jaxpr, shape: PyTree, rest: Any) -> None:
+    def __init__(self, jaxpr: Jaxpr, shape: PyTree, rest: Any, numbers: Any = ()) -> None:
         self.jaxpr, self.shape, self.rest = jaxpr, shape, rest
+        self.numbers = dict(numbers)
         # Under jit, JAX derives each jvp and transpose of the program only once.
         self.run = jax.jit(lambda *inputs: eval_jaxpr(jaxpr, (), *inputs))
 
@@ -87,7 +88,7 @@ def trace(fn: Callable, params: PyTree, *inputs: Any) -> Traced:
     eqns, numbers = (whole.eqns, []) if is_staging() else _lift_numbers(whole.eqns)
     used += numbers
     invars = [v for v, _ in used] + list(whole.invars[len(leaves) :])
-    program = Program(with_inputs(whole, invars, eqns), shape, rest[0])
+    program = Program(with_inputs(whole, invars, eqns), shape, rest[0], numbers)
     return Traced(program, [x if _is_numeric(x) else jnp.asarray(x) for _, x in used])
 
 

@@ -92,9 +92,7 @@ class Code(enum.IntEnum):
     ode_max_steps = (
         "The solve did not reach the last time within `max_steps` steps. Raise "
         "`max_steps` or loosen the tolerances. If the problem is stiff, use `Rodas5P`; "
-        "check too that the solution does not blow up. If only a derivative fails, the "
-        "field may have many kinks (as with ReLU): use a smooth one, or "
-        "`DiscreteAdjoint(error_control=False)`."
+        "check too that the solution does not blow up."
     )
     step_underflow = (
         "The step size fell below the precision of the time: the solution blows up, or "
@@ -130,7 +128,8 @@ class Code(enum.IntEnum):
     )
     no_steady_state = (
         "The dynamics did not settle to a steady state within `max_steps` steps. Check "
-        "that they do not oscillate or drift, or raise `max_steps`."
+        "that they do not oscillate, drift or rest on an unstable state, or raise "
+        "`max_steps`."
     )
     sensitivity_unsettled = (
         "The derivative of the steady state did not settle within `max_steps` steps. "
@@ -144,6 +143,23 @@ class Code(enum.IntEnum):
         "The adjoint's backward solve failed; a backsolve may have lost the forward "
         "trajectory. Raise its `max_steps`, try another `solver` for it, or use "
         "`DiscreteAdjoint`."
+    )
+    derivative_max_steps = (
+        "The solve succeeded, but its derivative did not meet the tolerance within "
+        "`max_steps` steps of its own. Raise `max_steps` or loosen the tolerances. If "
+        "the field has many kinks (as with ReLU), use a smooth one, or "
+        "`DiscreteAdjoint(error_control=False)`."
+    )
+    switch_chatters = (
+        "The solve succeeded, but it slides along a switch in the field (a `where`, "
+        "`sign` or comparison that flips back and forth), where the derivative cannot be "
+        "followed. Try smoothing the switch, as with `tanh`, or an `Event` whose `reset` "
+        "chooses the sliding motion."
+    )
+    derivative_off_course = (
+        "The solve succeeded, but the finer steps that its derivative needs meet other "
+        "events, or fail. The solution may graze an event or end on one, or the field "
+        "may not be finite just past a switch. Try tighter tolerances."
     )
 
 

@@ -22,7 +22,8 @@ def with_forward_mode(fn: Traced) -> Traced:
     old = fn.program
     if not any(eqn.primitive.name == "custom_vjp_call" for eqn in equations(old.jaxpr)):
         return fn
-    program = Program(rewrite(old.jaxpr, _with_every_mode), old.shape, old.rest)
+    jaxpr = rewrite(old.jaxpr, _with_every_mode)
+    program = Program(jaxpr, old.shape, old.rest, old.numbers)
     program.key = old.key
     return Traced(program, fn.consts)
 

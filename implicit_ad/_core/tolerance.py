@@ -5,7 +5,10 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from .._compile.context import cannot_tighten, tightening
+from .._compile.trees import is_tracer
 from .layout import Layout
 from .vectors import Flag, Scalar, Vector
 
@@ -14,11 +17,15 @@ _MIN_RTOL_IN_EPS = 4
 
 
 class Tolerance(eqx.Module):
-    """`rtol`, and `atol` as a scalar or as one number for each entry of a flat vector."""
+    """`rtol`, and `atol` as a scalar or as one number for each entry of a flat vector.
+
+    If `atol` is only a default, it is also the `ceiling`, and a solve may lower it.
+    """
 
     rtol: Scalar
     atol: Scalar | Vector
     valid: Flag
+    ceiling: Scalar | None = None
 
     @classmethod
     def of(cls, solver: Any, layout: Layout, defaults: dict[str, tuple]) -> "Tolerance":
@@ -36,11 +43,31 @@ class Tolerance(eqx.Module):
         if given[1] is not None:
             scalar = eqx.is_array_like(given[1]) and jnp.ndim(given[1]) == 0
             atol = given[1] if scalar else layout.spread(given[1], "atol")
+        rtol, atol = tightened(solver, rtol, atol, layout)
         cast = lambda x: jax.lax.stop_gradient(jnp.asarray(x, layout.dtype))
         valid = (cast(rtol) >= 0) & jnp.all(cast(atol) >= 0)
         floor = _MIN_RTOL_IN_EPS * layout.eps
-        return cls(jnp.maximum(cast(rtol), floor), cast(atol), valid)
+        ceiling = cast(atol) if given[1] is None else None
+        return cls(jnp.maximum(cast(rtol), floor), cast(atol), valid, ceiling)
 
     def scale(self, y: Vector) -> Vector:
         """The error allowed in each entry of `y`. It is never zero."""
         return self.atol + self.rtol * jnp.abs(y) + jnp.finfo(y.dtype).tiny
+
+
+def tightened(solver: Any, rtol: Any, atol: Any, layout: Layout) -> tuple[Any, Any]:
+    """The tolerances of `solver` as they are or, inside `check_tolerances`, tighter."""
+    check, floor = tightening.value, _MIN_RTOL_IN_EPS * layout.eps
+    if check is None:
+        return rtol, atol
+    if getattr(solver, "dt", None) is not None:
+        cannot_tighten(
+            "A solve has a fixed `dt`, which no tolerance controls. Leave `dt` out, or "
+            "compare with a smaller one yourself."
+        )
+    record = lambda rtol: check.rtols.add((float(np.min(rtol)), floor))
+    if is_tracer(rtol):
+        jax.debug.callback(record, jax.lax.stop_gradient(rtol))
+        return jnp.maximum(rtol / check.factor, floor), atol / check.factor
+    record(rtol)
+    return max(float(rtol) / check.factor, floor), atol / check.factor

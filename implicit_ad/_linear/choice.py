@@ -41,7 +41,7 @@ def choose(linear_solver: Any, system: System) -> Backend:
     if isinstance(linear_solver, lx.AbstractLinearSolver):
         if not is_matrix_free(linear_solver):
             _refuse_if_too_large(system)
-        return Lineax(linear_solver, stepper=system.stepper)
+        return Lineax.of(linear_solver, system)
     if isinstance(linear_solver, Krylov):
         return Iterative.of(linear_solver, system)
     if isinstance(linear_solver, SparseLU):

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from .._compile.context import step_limit
 from .._compile.devices import place_in_span
 from .._compile.tracing import Traced
 from .._compile.trees import is_tracer
+from .._core.tolerance import tightened
 from .._core.vectors import Flag, Scalar, Vector, all_finite, noise, norm
 from . import preconditioner
 from .backend import ROUGH, Backend, Factors, Matvec, Operator, System
@@ -100,8 +102,9 @@ class Iterative(Backend):
             rtol = _DEFAULT_RTOL[system.layout.precision]
         if settings.preconditioner is not None:
             set_up = preconditioner.convert(settings.preconditioner, system)
+        rtol, _ = tightened(settings, rtol, 0, system.layout)
         rtol = jax.lax.stop_gradient(jnp.asarray(rtol, system.y.dtype))
-        steps = int(settings.max_steps or _default_steps(system.y.size))
+        steps = step_limit(int(settings.max_steps or _default_steps(system.y.size)))
         flags = bool(settings.symmetric), system.lenient
         return cls(rtol, steps, set_up, flags[0], flags[1], stepper=system.stepper)
 

@@ -1,5 +1,6 @@
 """Any Lineax solver as a backend."""
 
+import dataclasses
 from typing import Any
 
 import equinox as eqx
@@ -7,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 
+from .._compile.context import step_limit, tightening
+from .._core.tolerance import tightened
 from .._core.vectors import Flag, Vector, dot, max_norm, nonzero_or_one, norm
-from .backend import Backend, Factors, Matvec, Operator
+from .backend import Backend, Factors, Matvec, Operator, System
 
 _ITERATIVE = (lx.BiCGStab, lx.CG, lx.GMRES, lx.LSMR)
 _DEFINITE = (lx.CG, lx.Cholesky)
@@ -33,6 +36,21 @@ class Lineax(Backend):
     name = "lineax"
     direct = False
     solver: lx.AbstractLinearSolver
+
+    @classmethod
+    def of(cls, solver: lx.AbstractLinearSolver, system: System) -> "Lineax":
+        iterates = lambda part: isinstance(part, _ITERATIVE)
+
+        def tighten(part: Any) -> Any:
+            if not iterates(part):
+                return part
+            rtol, atol = tightened(part, part.rtol, part.atol, system.layout)
+            steps = part.max_steps and step_limit(part.max_steps)
+            return dataclasses.replace(part, rtol=rtol, atol=atol, max_steps=steps)
+
+        if tightening.value is not None:
+            solver = jax.tree.map(tighten, solver, is_leaf=iterates)
+        return cls(solver, stepper=system.stepper)
 
     def factorise(self, operator: Operator) -> Factors:
         if is_matrix_free(self.solver):

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from .._compile.calls import in_groups, one_kernel, unless_many
+from .._compile.context import cannot_tighten, step_limit
 from .._compile.trees import stop_gradient, when
 from .._core.failure import OnFailure, differentiate_if
 from .._core.mistakes import require, wrong_kind
@@ -39,6 +40,11 @@ def solve(kind: Any, fn: Callable, y0: PyTree, args: Any, **keywords: Any) -> So
     on_failure, lenient = OnFailure.of(given.throw), given.accept_unconverged
     adjoint = ImplicitAdjoint() if given.adjoint is None else given.adjoint
     _validate(adjoint, given.max_steps)
+    if not isinstance(adjoint, ImplicitAdjoint):
+        cannot_tighten(
+            f"No tolerance controls the error of `{type(adjoint).__name__}`. Check with "
+            "the default `adjoint`, and measure this one with `compare_adjoints`."
+        )
     if given.progress:
         require("tqdm", "progress")
     traced, y, layout = flatten(kind, fn, y0, args, given.has_aux)
@@ -58,7 +64,10 @@ def solve(kind: Any, fn: Callable, y0: PyTree, args: Any, **keywords: Any) -> So
         requested = solver.linear_solver if requested is None else requested
         derivative = choose(requested, replace(system, lenient=lenient))
     problem, method = replace(problem, box=box, backend=backend), as_method(solver, kind)
-    settings = int(given.max_steps), bool(given.history), bool(given.progress)
+    # These hold a row for each step, so a check gives them no more unless it must.
+    fixed = adjoint.unrolls or (given.history and not lenient)
+    steps = int(given.max_steps) if fixed else step_limit(int(given.max_steps))
+    settings = steps, bool(given.history), bool(given.progress)
     outcome = _iterate(stop_gradient((problem, method, y)), settings)
 
     near = replace(problem, backend=refined(derivative) if kind.minimises else derivative)

@@ -18,7 +18,7 @@ _MAX_SHRINK = 0.2
 _PROPORTIONAL = 0.04
 
 
-class Pace(eqx.Module):
+class ControllerState(eqx.Module):
     """The controller's memory. A fixed step counts from `origin`, so as not to drift."""
 
     size: Scalar
@@ -52,45 +52,49 @@ class Controller(eqx.Module):
 
     def start(
         self, t: Scalar, span: Scalar, y: Vector, slope: Vector, scale: Vector
-    ) -> Pace:
+    ) -> ControllerState:
         size = self.dt if self.dt is not None else self.dt0
         if size is None:
             time_scale = jnp.maximum(max_norm(y / scale), 1) / max_norm(slope / scale)
             size = jnp.clip(0.01 * time_scale.astype(t.dtype), 1e-14 * span, 0.01 * span)
         size = size if self.dt is not None else self._bound(t, size)
-        return Pace(size, jnp.ones_like(t), t, jnp.int32(0))
+        return ControllerState(size, jnp.ones_like(t), t, jnp.int32(0))
 
-    def propose(self, pace: Pace, t: Scalar, stop: Scalar, direction: Scalar) -> Scalar:
+    def propose(
+        self, state: ControllerState, t: Scalar, stop: Scalar, direction: Scalar
+    ) -> Scalar:
         """Where the next step should end."""
         left = direction * (stop - t)
         left = jnp.where(left > 0, left, jnp.inf)
         if self.dt is not None:
-            t1 = pace.origin + direction * (pace.count + 1).astype(t.dtype) * self.dt
+            t1 = state.origin + direction * (state.count + 1).astype(t.dtype) * self.dt
             slack = jnp.minimum(smallest_step(t) + smallest_step(stop), 0.01 * self.dt)
             return jnp.where(left <= self.dt + slack + 1e-9 * self.dt, stop, t1)
         # Two half steps, rather than a whole one and a sliver.
-        size = jnp.where(left < 2 * pace.size, left / 2, pace.size)
-        return jnp.where(left <= pace.size, stop, t + direction * size)
+        size = jnp.where(left < 2 * state.size, left / 2, state.size)
+        return jnp.where(left <= state.size, stop, t + direction * size)
 
     def update(
-        self, pace: Pace, t: Scalar, t1: Scalar, error: Scalar, restart: Flag
-    ) -> Pace:
+        self, state: ControllerState, t: Scalar, t1: Scalar, error: Scalar, restart: Flag
+    ) -> ControllerState:
         """After a step to `t1` with this `error`, relative to the tolerance. The solve
         has arrived at `t`."""
         if self.dt is not None:
-            origin = jnp.where(restart, t, pace.origin)
-            count = jnp.where(restart, 0, pace.count + 1)
-            return dataclasses.replace(pace, origin=origin, count=count)
-        error, taken = error.astype(t.dtype), abs(t1 - pace.origin)
+            origin = jnp.where(restart, t, state.origin)
+            count = jnp.where(restart, 0, state.count + 1)
+            return dataclasses.replace(state, origin=origin, count=count)
+        error, taken = error.astype(t.dtype), abs(t1 - state.origin)
         exponent = 1 / self.order - 0.75 * _PROPORTIONAL
-        gain = _PROPORTIONAL * jnp.log(jnp.minimum(pace.last_error, 1))
+        gain = _PROPORTIONAL * jnp.log(jnp.minimum(state.last_error, 1))
         factor = _SAFETY * jnp.exp(gain - exponent * jnp.log(error))
         # A step that follows a rejection does not grow.
-        growth = jnp.where(pace.last_error > 1, 1, _MAX_GROWTH)
+        growth = jnp.where(state.last_error > 1, 1, _MAX_GROWTH)
         size = taken * jnp.clip(factor, _MAX_SHRINK, growth)
         # Nor does one that a stop cut short hold the next one back.
-        size = jnp.where(factor >= 1, jnp.maximum(size, pace.size), size)
-        return Pace(self._bound(t, size), jnp.maximum(error, 1e-4), t, pace.count)
+        size = jnp.where(factor >= 1, jnp.maximum(size, state.size), size)
+        return ControllerState(
+            self._bound(t, size), jnp.maximum(error, 1e-4), t, state.count
+        )
 
     def _bound(self, t: Scalar, size: Scalar) -> Scalar:
         if self.dtmax is not None:

@@ -1,116 +1,115 @@
-"""Finding where an event's condition crosses zero. None of this is differentiated."""
+"""Watching the events' conditions from step to step. None of this is differentiated."""
+
+import dataclasses
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Int
 
 from .._core.vectors import Flag, Scalar, Vector
-from .events import Firing, FlatEvent
+from .events import FlatEvent
+from .search import Samples, Values, even_times, first_crossing, roughness
 from .segment import Segment
 
-Conditions = Float[Array, " events"]
-
-# Looking inside a step finds a condition that crosses and comes back.
-_SAMPLES = 8
-_MAX_BISECTIONS = 128
 # An event that fires twice within this many rounding errors of the time piles up.
 _PILE_UP = 64
 
 
-class Watch(eqx.Module):
+class Crossing(eqx.Module):
+    """What one step shows: which event fires, or -1, and the conditions up to the time
+    `t` at which it does or the step ends."""
+
+    index: Int[Array, ""]
+    t: Scalar
+    side: Values
+    value: Values
+    size: Values
+    roughness: Scalar
+
+
+class EventState(eqx.Module):
     """Which side of zero each condition is on.
 
     A condition that has just fired is `fresh`: it is zero up to rounding, so its sign
     says nothing. It is then measured from its `offset`, and its slope gives its side.
     """
 
-    side: Conditions
+    side: Values
     fresh: Bool[Array, " events"]
-    offset: Conditions
-    last_fired: Conditions
+    offset: Values
+    last_fired: Values
+    peak: Values
 
     @classmethod
-    def start(cls, events: tuple[FlatEvent, ...], t: Scalar, y: Vector) -> "Watch":
+    def start(cls, events: tuple[FlatEvent, ...], t: Scalar, y: Vector) -> "EventState":
         g = _conditions(events, t, y)
-        return cls(jnp.sign(g), g == 0, jnp.zeros_like(g), jnp.full_like(g, jnp.nan))
+        never = jnp.full_like(g, jnp.nan)
+        return cls(jnp.sign(g), g == 0, jnp.zeros_like(g), never, abs(g))
+
+    def look(
+        self, events: tuple[FlatEvent, ...], segment: Segment, rtol: Scalar, armed: Flag
+    ) -> Crossing:
+        """The earliest crossing in `segment`, if `armed`."""
+        g = lambda t: _conditions(events, t, segment(t, rtol.dtype)) - self.offset
+        values = jax.vmap(g)(even_times(segment.t0, segment.t1))
+        size, eps = jnp.abs(values[1:]).max(axis=0), float(jnp.finfo(rtol.dtype).eps)
+        _, slope = jax.jvp(g, (segment.t0,), (segment.t1 - segment.t0,))
+        leaving = self.fresh & (jnp.abs(slope) > (eps**0.5 * size).astype(slope.dtype))
+        first = jnp.where(leaving, jnp.sign(slope), self.side)
+        directions = jnp.array([event.direction for event in events], values.dtype)
+
+        def as_samples(values: Array) -> Samples:
+            waiting = self.fresh[None] & (values == 0)
+            sides = jnp.where(waiting, first[None], jnp.sign(values))
+            return Samples(values, sides, abs(values))
+
+        def crosses(before: Values, after: Values) -> Bool[Array, " events"]:
+            return (before * after <= 0) & (before != 0) & (before != directions) & armed
+
+        sample = lambda times: as_samples(jax.vmap(g)(times))
+        start = as_samples(values), first, _noise(size, rtol.dtype)
+        found = first_crossing(sample, crosses, segment, *start)
+        index = jnp.where(found.hit.any(), jnp.argmax(found.hit), -1).astype(jnp.int32)
+        rough = roughness(values, self.peak, rtol)
+        return Crossing(index, found.high, found.zone, found.value, size, rough)
+
+    def cut_short(
+        self, events: tuple[FlatEvent, ...], seen: Crossing, t: Scalar, y: Vector
+    ) -> Crossing:
+        """What the step shows if it ends at `t`, before any event fires."""
+        value = _conditions(events, t, y) - self.offset
+        side = jnp.where(value == 0, self.side, jnp.sign(value))
+        return dataclasses.replace(seen, index=jnp.int32(-1), t=t, side=side, value=value)
+
+    def after(
+        self, events: tuple[FlatEvent, ...], seen: Crossing, y: Vector
+    ) -> tuple["EventState", Flag]:
+        """The state for the next step, which starts from `y`, and whether events pile
+        up."""
+        t, before, noise = seen.t, seen.value + self.offset, _noise(seen.size, y.dtype)
+        fired = jnp.arange(len(events), dtype=jnp.int32) == seen.index
+        after = _conditions(events, t, y)
+        still_zero = jnp.abs(after) <= 2 * jnp.abs(before) + noise
+        moved = (jnp.abs(after - before) > noise) & fired.any()
+        fresh = jnp.where(fired, still_zero, self.fresh & (seen.value == 0) & ~moved)
+        # An event that was not touched keeps its side, so a tie fires in the next step.
+        side = jnp.where(~fresh & (fired | moved), jnp.sign(after), seen.side)
+        last_fired = jnp.where(fired, t, self.last_fired)
+        piled = (fired & (abs(t - self.last_fired) <= instant(t))).any()
+        offset, peak = jnp.where(fresh, after, 0), jnp.maximum(self.peak, abs(after))
+        return EventState(side, fresh, offset, last_fired, peak), piled
 
 
-class Sighting(eqx.Module):
-    """What one step shows: any firing, and the conditions up to it or to the end."""
-
-    firing: Firing
-    side: Conditions
-    value: Conditions
-    noise: Conditions
+def instant(t: Scalar) -> Scalar:
+    """Crossings that are this close are simultaneous, as far as rounding can tell."""
+    eps = jnp.finfo(t.dtype).eps
+    return _PILE_UP * eps * (abs(t) + eps)
 
 
-def _conditions(events: tuple[FlatEvent, ...], t: Scalar, y: Vector) -> Conditions:
+def _conditions(events: tuple[FlatEvent, ...], t: Scalar, y: Vector) -> Values:
     return jnp.stack([event.condition(t, y) for event in events])
 
 
-def look(
-    events: tuple[FlatEvent, ...],
-    watch: Watch,
-    segment: Segment,
-    dtype: jnp.dtype,
-    armed: Flag,
-) -> Sighting:
-    """The earliest crossing in `segment`, if `armed`."""
-    g = lambda t: _conditions(events, t, segment(t, dtype)) - watch.offset
-    span, eps = segment.t1 - segment.t0, float(jnp.finfo(dtype).eps)
-    fractions = jnp.arange(_SAMPLES + 1, dtype=span.dtype) / _SAMPLES
-    times = jnp.where(fractions < 1, segment.t0 + fractions * span, segment.t1)
-    samples = jax.vmap(g)(times[1:])
-    size = jnp.abs(samples).max(axis=0)
-
-    _, slope = jax.jvp(g, (segment.t0,), (span,))
-    leaving = watch.fresh & (jnp.abs(slope) > eps**0.5 * size)
-    first = jnp.where(leaving, jnp.sign(slope), watch.side)[None]
-    sides = jnp.where(watch.fresh[None] & (samples == 0), first, jnp.sign(samples))
-    sides = jnp.concatenate([first, sides])
-    directions = jnp.array([event.direction for event in events], span.dtype)
-
-    def crossed(side: Conditions, value: Conditions) -> Bool[Array, " events"]:
-        over = jnp.where(watch.fresh, side * value < 0, side * value <= 0)
-        return over & (side != 0) & (side != directions)
-
-    hits = jax.vmap(crossed)(sides[:-1], samples) & armed
-    found, k = hits.any(), jnp.argmax(hits.any(axis=1))
-
-    def bisect(bracket: tuple) -> tuple:
-        low, high, hit, count = bracket
-        middle = low + (high - low) / 2
-        now = crossed(sides[k], g(middle)) & hits[k]
-        pick = lambda a, b: jnp.where(now.any(), a, b)
-        return pick(low, middle), pick(middle, high), pick(now, hit), count + 1
-
-    def divisible(bracket: tuple) -> Flag:
-        low, high, _, count = bracket
-        middle = low + (high - low) / 2
-        return found & (middle != low) & (middle != high) & (count < _MAX_BISECTIONS)
-
-    bracket = times[k], times[k + 1], hits[k], 0
-    _, t, hit, _ = jax.lax.while_loop(divisible, bisect, bracket)
-    t = jnp.where(found, t, segment.t1)
-    firing = Firing(jnp.where(found, jnp.argmax(hit), -1).astype(jnp.int32), t)
-    return Sighting(firing, sides[jnp.where(found, k, -1)], g(t), 16 * eps * size)
-
-
-def carry_on(
-    events: tuple[FlatEvent, ...], watch: Watch, seen: Sighting, y: Vector
-) -> tuple[Watch, Flag]:
-    """The watch for the next step, which starts from `y`, and whether events pile up."""
-    t, before = seen.firing.t, seen.value + watch.offset
-    fired = jnp.arange(len(events), dtype=jnp.int32) == seen.firing.index
-    after = _conditions(events, t, y)
-    still_zero = jnp.abs(after) <= 2 * jnp.abs(before) + seen.noise
-    moved = (jnp.abs(after - before) > seen.noise) & fired.any()
-    fresh = jnp.where(fired, still_zero, watch.fresh & (seen.value == 0) & ~moved)
-    # An event that was not touched keeps its side, so a tie fires in the next step.
-    side = jnp.where(~fresh & (fired | moved), jnp.sign(after), seen.side)
-    last_fired = jnp.where(fired, t, watch.last_fired)
-    info = jnp.finfo(t.dtype)
-    instant = _PILE_UP * info.eps * (abs(t) + info.eps)
-    piled = (fired & (abs(t - watch.last_fired) <= instant)).any()
-    return Watch(side, fresh, jnp.where(fresh, after, 0), last_fired), piled
+def _noise(size: Values, dtype: jnp.dtype) -> Values:
+    return 16 * float(jnp.finfo(dtype).eps) * size

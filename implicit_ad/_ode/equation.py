@@ -10,10 +10,13 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._compile.trees import stop_gradient
+from .._core.layout import Layout
 from .._core.tolerance import Tolerance
 from .._core.vectors import Flag, Scalar, Vector
 from .._linear.backend import Backend, Factors, Operator, linear_solve
 from .mass import apply
+from .norms import Groups
+from .switches.frozen import Modes, Reading, Switches
 
 
 class Equation(eqx.Module):
@@ -27,7 +30,7 @@ class Equation(eqx.Module):
         interpolates: Whether anything reads the interpolant inside a step.
     """
 
-    fn: Callable[[Scalar, Vector], Vector]
+    fn: Any
     tolerance: Tolerance
     backend: Backend | None
     mass: Array | None = None
@@ -35,18 +38,39 @@ class Equation(eqx.Module):
     window: tuple[Scalar, Scalar] | None = None
     adaptive: bool = eqx.field(static=True, default=True)
     interpolates: bool = eqx.field(static=True, default=True)
+    layout: Layout | None = eqx.field(static=True, default=None)
+    switches: Switches | None = eqx.field(static=True, default=None)
+    modes: Modes | None = None
 
     @property
     def tiny(self) -> bool:
         return self.backend is not None and self.backend.tiny
 
+    @property
+    def eps(self) -> float:
+        dtype = self.tolerance.rtol.dtype
+        return self.layout.eps if self.layout else float(jnp.finfo(dtype).eps)
+
+    def groups(self, y: Vector) -> Groups:
+        return Groups(tuple(self.layout.sizes) if self.layout else (y.size,))
+
     def field(self, t: Scalar, y: Vector) -> Vector:
         """The right-hand side."""
-        if self.window is not None:
-            # Stay on this step's side of a jump, however the field breaks the tie.
-            exact = stop_gradient(t)
-            t = jnp.clip(exact, *self.window) + (t - exact)
-        return apply(self.inverse_mass, self.fn(t, y))
+        if self.switches is None or self.modes is None:
+            return apply(self.inverse_mass, self.fn(self._inside(t), y))
+        slope = self.switches.field(self.fn, self._inside(t), y, self.modes)
+        return apply(self.inverse_mass, slope)
+
+    def read(self, t: Scalar, y: Vector, margin: Array | None = None) -> Reading:
+        assert self.switches is not None and self.modes is not None
+        return self.switches.read(self.fn, self._inside(t), y, self.modes, margin)
+
+    def _inside(self, t: Scalar) -> Scalar:
+        """Stay on this step's side of a jump, however the field breaks the tie."""
+        if self.window is None:
+            return t
+        exact = stop_gradient(t)
+        return jnp.clip(exact, *self.window) + (t - exact)
 
     def mass_product(self, v: Vector) -> Vector:
         """`mass @ v`."""

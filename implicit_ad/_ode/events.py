@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._core.vectors import Scalar, Vector
+from .._core.vectors import Count, Scalar, Vector
 from .._linear.dense import Elimination
 from .segment import Segment
 from .steppers.stages import as_root
@@ -60,13 +60,6 @@ class FlatEvent(eqx.Module):
     record: int = eqx.field(static=True)
 
 
-class Firing(eqx.Module):
-    """Which event fires in a step, or -1, and when."""
-
-    index: Int[Array, ""]
-    t: Scalar
-
-
 class EventLog(eqx.Module):
     """How often each event has fired, with the times and states that it records."""
 
@@ -93,16 +86,20 @@ class EventLog(eqx.Module):
 
 
 def fire(
-    events: tuple[FlatEvent, ...], segment: Segment, firing: Firing, log: EventLog
+    events: tuple[FlatEvent, ...],
+    segment: Segment,
+    index: Count,
+    t: Scalar,
+    log: EventLog,
 ) -> tuple[Scalar, Vector, EventLog]:
-    """The time of the event, as a root of its condition, and the state after it."""
+    """The time of an event, as a root of its condition, and the state after it."""
     dtype = log.ys[0].dtype
 
     def condition(t: Scalar) -> Scalar:
         conditions = [lambda t, y, e=e: e.condition(t, y) for e in events]
-        return jax.lax.switch(firing.index, conditions, t, segment(t, dtype))
+        return jax.lax.switch(index, conditions, t, segment(t, dtype))
 
-    t = as_root(firing.t, condition, Elimination(stepper=True))
+    t = as_root(t, condition, Elimination(stepper=True))
     y = segment(t, dtype)
     resets = [lambda t, y, e=e: y if e.reset is None else e.reset(t, y) for e in events]
-    return t, jax.lax.switch(firing.index, resets, t, y), log.add(firing.index, t, y)
+    return t, jax.lax.switch(index, resets, t, y), log.add(index, t, y)

@@ -11,298 +11,269 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
 from .._compile.calls import one_kernel
-from .._compile.trees import floats, put, rows_like, select, stop_gradient, take
+from .._compile.trees import put, rows_like, select, stop_gradient, take
 from .._compile.unstable import unvmap_any
 from .._core.display import report_end, report_fraction
 from .._core.results import Code, first_failure
-from .._core.vectors import Flag, Scalar, Vector, all_finite, rms
-from .controller import Pace, smallest_step
-from .crossings import Sighting, Watch, carry_on, look
-from .probe import Probe, probe_direction
-from .problem import Decision, Node, Problem
+from .._core.vectors import Count, Flag, Scalar, all_finite, everywhere
+from .controller import ControllerState, smallest_step
+from .crossings import EventState
+from .problem import Node, Problem
 from .segment import Segment
-from .settling import Settling
-from .steppers.base import Step
-from .tangents import Pushed, push
+from .settling import Settling, time_scale
+from .switches.locating import SwitchState
 from .tape import Tape
-
-Count = Int[Array, ""]
-
-
-class Tally(eqx.Module):
-    """What happened in a solve. `reached` counts the outputs that it gave."""
-
-    code: Count
-    steps: Count
-    attempts: Count
-    evaluations: Count
-    factorisations: Count
-    reached: Count
-    ended_by: Count
+from .trajectory import History, Stats, Trajectory
+from .trial import Trial
+from .units import Units
 
 
-class History(eqx.Module):
-    """What a derivative needs to retrace the steps, and which step gave each output."""
-
-    decisions: Decision
-    owners: Int[Array, " times"]
-    tape: Tape
-
-
-class Trajectory(eqx.Module):
-    """A solve's outputs `ys`, its last node and, if it is dense, its stacked segments."""
-
-    ys: Float[Array, "times n"]
-    last: Node
-    segments: Segment | None
-    tally: Tally
-    history: History | None
-
-
-@dataclasses.dataclass(frozen=True)
-class Recording:
-    """Asks for a `History`. The tolerance also covers derivatives in the entries
-    `probed` of `floats(problem)`."""
-
-    probed: tuple[int, ...] = ()
-    checkpoints: int | None = None
-
-
-class _Front(eqx.Module):
+class _LoopState(eqx.Module):
     """The small part of the loop's state."""
 
-    node: Pushed[Node]
-    pace: Pace
-    probe: Probe | None
-    watch: Watch | None
+    node: Node
+    controller: ControllerState
+    units: Units | None
+    events: EventState | None
+    switches: SwitchState | None
     settling: Settling | None
-    tally: Tally
+    stats: Stats
     done: Flag
 
 
-class _Trial(eqx.Module):
-    """A step that has been tried, and has yet to be accepted."""
+class _Buffers(eqx.Module):
+    """The large part. The last row of each takes the writes that are not wanted."""
 
-    node: Node
-    step: Step
-    segment: Segment
-    seen: Sighting | None
-
-    @property
-    def decision(self) -> Decision:
-        return Decision(self.segment.t1, self.seen.firing if self.seen else None)
+    ys: Array
+    segments: Segment | None
+    history: History | None
+    shown: Count
 
 
 def integrate(
-    problem: Problem, recording: Recording | None = None, skip: Any = False
+    problem: Problem,
+    tape: Callable[[Node], Tape | None] | None = None,
+    skip: Any = False,
+    in_units: bool = False,
 ) -> Trajectory:
-    """Solve `problem`, without derivatives. With `skip`, stop at the start."""
+    """Solve `problem`, without derivatives. Given a way to make a `tape`, it keeps a
+    `History`. With `skip`, it stops at the start. Its tolerance may be `in_units` that an
+    earlier solve has found."""
     problem = stop_gradient(problem)
-    run = lambda: _integrate(problem, recording, skip)
+    run = lambda: _integrate(_Loop(problem, not in_units), tape, skip)
     return one_kernel(run, tiny=problem.equation.tiny)
 
 
-def _integrate(problem: Problem, recording: Recording | None, skip: Any) -> Trajectory:
-    probed = recording.probed if recording else ()
-    loop = _Loop(problem, probe_direction(floats(problem), probed) if probed else None)
-    front = loop.start(skip)
-    rows = problem.max_steps + 1
+def _integrate(loop: "_Loop", tape: Callable | None, skip: Any) -> Trajectory:
+    problem, first = loop.problem, loop.start(skip)
+    rows, segments = problem.max_steps + 1, None
+    if problem.dense:
+        segment = jax.eval_shape(lambda: problem.attempt(first.node, problem.t0)[1])
+        segments = rows_like(segment, rows + 1)
+    history = tape and History.empty(problem, first.node, tape(first.node))
     ys = rows_like(problem.y0, len(problem.ts) + 1)
-    history = segments = None
-    if recording or problem.dense:
-        trial = jax.eval_shape(lambda: loop.attempt(front).value)
-        segments = rows_like(trial.segment, rows + 1) if problem.dense else None
-    if recording:
-        history = History(
-            rows_like(trial.decision, rows),
-            jnp.full(len(ys), -1, jnp.int32),
-            Tape.empty(front.node.value, problem.max_steps, recording.checkpoints),
-        )
-    front, ys, segments, history, _ = jax.lax.while_loop(
-        lambda carry: unvmap_any(~carry[0].done),
-        lambda carry: loop.advance(*carry),
-        (front, ys, segments, history, jnp.int32(-1)),
-    )
+    start = first, _Buffers(ys, segments, history, jnp.int32(-1))
+
+    def run_and_review(carry: tuple) -> tuple:
+        state, buffers = loop.run(*carry)
+        return loop.review(first, state), buffers
+
+    if first.units is None and first.settling is None:
+        state, buffers = loop.run(*start)
+    else:
+        state, buffers = jax.lax.while_loop(_unfinished, run_and_review, start)
     if problem.progress:
-        report_end("odeint", front.tally.code == Code.success)
-    segments = jax.tree.map(lambda x: x[:rows], segments)
-    return Trajectory(ys[:-1], front.node.value, segments, front.tally, history)
+        report_end("odeint", state.stats.code == Code.success)
+    ys, segments = jax.tree.map(lambda x: x[:-1], (buffers.ys, buffers.segments))
+    tolerance = loop.in_units(state).equation.tolerance
+    return Trajectory(ys, state.node, segments, state.stats, tolerance, buffers.history)
+
+
+def _unfinished(carry: tuple) -> Flag:
+    return unvmap_any(~carry[0].done)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Loop:
     problem: Problem
-    direction: list[Array | None] | None  # The probe's, in `floats(problem)`.
+    finds_units: bool
 
-    def _push(self, fn: Callable, *inputs: Pushed) -> Pushed:
-        return push(fn, self.problem, self.direction, *inputs)
-
-    def start(self, skip: Any) -> _Front:
-        problem, pushed = self.problem, self._push(Problem.start)
-        node, equation = pushed.value, problem.equation_after(problem.t0)
-        span = jnp.where(problem.steady, 1, abs(problem.ts[-1] - node.t))
-        span = jnp.where(span > 0, span, 1e-3 * jnp.maximum(abs(node.t), 1))
-        slope, scale = equation.field(node.t, node.y), equation.tolerance.scale(node.y)
-        watched = (node.y, pushed.tangent.y) if self.direction else (node.y,)
-        code, zero = problem.check_start(node), jnp.int32(0)
-        return _Front(
-            node=pushed,
-            pace=problem.controller.start(node.t, span, node.y, slope, scale),
-            probe=Probe.start(*watched) if self.direction else None,
-            watch=Watch.start(problem.events, node.t, node.y) if problem.events else None,
-            settling=Settling.start(node.t, watched) if problem.steady else None,
-            tally=Tally(code, zero, zero, zero + 1, zero, zero, zero - 1),
+    def start(self, skip: Any) -> _LoopState:
+        problem, node = self.problem, self.problem.start()
+        equation, t, y = problem.equation_after(problem.t0), node.t, node.y
+        span = time_scale(equation, t, y) if problem.steady else abs(problem.ts[-1] - t)
+        span = jnp.where(span > 0, span, 1e-3 * jnp.maximum(abs(t), 1))
+        slope, tolerance, units = equation.field(t, y), equation.tolerance, None
+        if tolerance.ceiling is not None and equation.adaptive and self.finds_units:
+            units = Units.start(equation.groups(y), y, span.astype(y.dtype) * slope)
+            tolerance = units.tolerance(tolerance)
+        code = problem.check_start(node)
+        return _LoopState(
+            node=node,
+            controller=problem.controller.start(t, span, y, slope, tolerance.scale(y)),
+            units=units,
+            events=EventState.start(problem.events, t, y) if problem.events else None,
+            switches=None if node.modes is None else SwitchState.start(node.modes, t),
+            settling=Settling.start(t, y) if problem.steady else None,
+            stats=Stats.start(code),
             done=(code != Code.success) | skip,
         )
 
-    def attempt(self, front: _Front) -> Pushed[_Trial]:
-        t, controller = front.node.value.t, self.problem.controller
-        t1 = controller.propose(
-            front.pace, t, self.problem.next_stop(t), self.problem.direction
-        )
+    def run(self, state: _LoopState, buffers: _Buffers) -> tuple[_LoopState, _Buffers]:
+        advance = lambda carry: self._advance(*carry)
+        return jax.lax.while_loop(_unfinished, advance, (state, buffers))
 
-        def trial(problem: Problem, node: Node) -> _Trial:
-            step, segment = problem.attempt(node, t1)
-            seen = None
-            if front.watch is not None:
-                events, frozen = self.problem.events, stop_gradient(segment)
-                armed = (t != self.problem.ts[-1]) & ~front.done
-                seen = look(events, front.watch, frozen, node.y.dtype, armed)
-            node = problem.conclude(node, step, segment, seen.firing if seen else None)
-            return _Trial(node, step, segment, seen)
+    def in_units(self, state: _LoopState) -> Problem:
+        if state.units is None:
+            return self.problem
+        tolerance = state.units.tolerance(self.problem.equation.tolerance)
+        return self.problem.with_equation(tolerance=tolerance)
 
-        return self._push(trial, front.node)
+    def review(self, first: _LoopState, state: _LoopState) -> _LoopState:
+        """`state` if its solve stands. If not, one that goes on, or starts again."""
+        ok, node = (state.stats.code == Code.success) & ~first.done, state.node
+        equation = self.in_units(state).equation_after(node.t, node.modes)
+        if state.units is not None:
+            stands, units = state.units.review(equation.tolerance.rtol)
+            state = select(ok & ~stands, dataclasses.replace(first, units=units), state)
+            ok &= stands
+        if state.settling is not None:
+            rests = (node.y == first.node.y) & (equation.field(node.t, node.y) == 0)
+            ok &= ~everywhere(rests)
+            stable, settling = state.settling.review(equation, node.y, ok)
+            resumed = dataclasses.replace(state, settling=settling, done=jnp.array(False))
+            state = select(ok & ~stable, resumed, state)
+        return state
 
-    def advance(
-        self,
-        front: _Front,
-        ys: Array,
-        segments: Segment | None,
-        history: History | None,
-        shown: Count,
-    ) -> tuple:
+    def _advance(self, state: _LoopState, buffers: _Buffers) -> tuple:
         """One attempt at a step, and what it writes to the buffers."""
-        problem, i = self.problem, front.tally.steps
-        pushed = self.attempt(front)
-        trial = pushed.value
-        probe, error = self._error(front, pushed)
-        accepted = (error <= 1) & ~front.done
-        owners = history and history.owners
-        reached, ys, owners = self._emit(front, trial, accepted, ys, owners)
+        problem, node, i = self.in_units(state), state.node, state.stats.steps
+        t1 = self._propose(state)
+        if state.units is not None:
+            node, t1 = state.units.rehearsal(problem, node, t1)
+        trial = Trial.of(problem, node, t1, state.events, state.switches, ~state.done)
+        error, accepted, units = self._judge(problem, state, trial)
+        reached, ys = self._emit(state.stats.reached, trial, accepted, buffers.ys)
+        segments, history, shown = buffers.segments, buffers.history, buffers.shown
         if segments is not None:
             row = jnp.where(accepted, i, problem.max_steps + 1)
             segments = put(segments, row, trial.segment)
-        if history is not None:
-            # A rejected step's row is overwritten, or lies beyond the last.
-            decisions = put(history.decisions, i, trial.decision)
-            history = History(decisions, owners, history.tape.record(i, front.node.value))
-        front = self._next(front, pushed, probe, error, accepted, reached)
+        history = history and history.record(i, state.node, trial.decision, ~state.done)
+        new = self._next(problem, state, trial, error, accepted, reached)
+        if units is not None:
+            # A rehearsal is as long as the attempt that it repeats.
+            controller = select(units.rehearsing, state.controller, new.controller)
+            new = dataclasses.replace(new, controller=controller)
+            units = select(state.done, state.units, units)
         if problem.progress:
-            done = (front.node.value.t - problem.t0) / (problem.ts[-1] - problem.t0)
-            shown = report_fraction("odeint", shown, done, ~front.done)
-        return front, ys, segments, history, shown
+            done = (new.node.t - problem.t0) / (problem.ts[-1] - problem.t0)
+            shown = report_fraction("odeint", shown, done, ~new.done)
+        new = dataclasses.replace(new, units=units)
+        return new, _Buffers(ys, segments, history, shown)
 
-    def _error(self, front: _Front, pushed: Pushed[_Trial]) -> tuple[Any, Scalar]:
-        """The step's error relative to the tolerance; infinite if it failed."""
-        problem, node, trial = self.problem, front.node.value, pushed.value
-        tolerance, step = problem.equation.tolerance, trial.step
+    def _propose(self, state: _LoopState) -> Scalar:
+        problem, t, controller = self.problem, state.node.t, state.controller
+        if state.settling is not None:
+            size = jnp.minimum(controller.size, state.settling.longest_step(t))
+            controller = dataclasses.replace(controller, size=size)
+        stop = problem.next_stop(t)
+        return problem.controller.propose(controller, t, stop, problem.direction)
+
+    def _judge(self, problem: Problem, state: _LoopState, trial: Trial) -> tuple:
+        """The step's error relative to the tolerance, infinite if it failed; whether it
+        is accepted; and the units after it."""
+        equation, step, units = problem.equation, trial.step, state.units
         sound = step.ok & all_finite(step.y)
-        if not problem.equation.adaptive:
-            return front.probe, jnp.where(sound, jnp.zeros((), node.y.dtype), jnp.inf)
+        if not equation.adaptive:
+            return jnp.where(sound, 0, jnp.inf), sound & ~state.done, None
+        tolerance, size = equation.tolerance, jnp.maximum(abs(state.node.y), abs(step.y))
+        errors = abs(problem.errors(step, trial.segment))
+        error = jnp.maximum(errors[0], errors[1])
 
-        def worst(step: Step) -> Vector:
-            assert step.error is not None
-            if step.interpolation_error is None:
-                return step.error
-            inside = jnp.where(self._interpolates(trial), step.interpolation_error, 0)
-            return jnp.maximum(jnp.abs(step.error), jnp.abs(inside))
+        def relative(error: Array, atol: Any) -> Scalar:
+            scale = dataclasses.replace(tolerance, atol=atol).scale(size)
+            return jnp.where(
+                sound, equation.groups(size).largest_rms(error / scale), jnp.inf
+            )
 
-        size = jnp.maximum(jnp.abs(node.y), jnp.abs(step.y))
-        error = rms(worst(step) / tolerance.scale(size))
-        error = jnp.where(sound & ~jnp.isnan(error), error, jnp.inf)
-        if front.probe is None:
-            return None, error
-        tangent = pushed.tangent.step
-        s = jnp.maximum(jnp.abs(front.node.tangent.y), jnp.abs(tangent.y))
-        probe, s_error = front.probe.judge(tolerance, size, s, worst(tangent), error <= 1)
-        # At a kink of the field, the tangent's error is only of first order in the step.
-        resolved = front.pace.size > 16 * smallest_step(node.t)
-        return probe, jnp.where(resolved, jnp.maximum(error, s_error), error)
-
-    def _interpolates(self, trial: _Trial) -> Any:
-        problem, segment = self.problem, trial.segment
-        if problem.dense or problem.events:
-            return True
-        after_start = problem.before(segment.t0, problem.ts)
-        return (after_start & problem.before(problem.ts, segment.t1)).any()
+        if units is not None:
+            lax = relative(error, tolerance.ceiling)
+            units, error = units.without_noise(error, tolerance.ceiling)
+        own = relative(error, tolerance.atol)
+        ratio = jnp.maximum(own, trial.roughness(problem, state.controller.size))
+        accepted = (ratio <= 1) & ~state.done
+        if units is not None:
+            accepted &= ~units.rehearsing
+            rehearse = (own > 1) & (lax <= 1) & ~units.rehearsing
+            units = units.after(accepted, rehearse, step.y, error)
+        return ratio, accepted, units
 
     def _emit(
-        self, front: _Front, trial: _Trial, accepted: Flag, ys: Array, owners: Any
-    ) -> tuple[Count, Array, Any]:
-        """Write the outputs that this step covers. One at the time of a jump or a reset
-        is left to the next step, and so sees the state after it."""
-        problem, count, end = self.problem, len(self.problem.ts), trial.node.t
-        inclusive = ~problem.restarts(end, trial.decision.firing)
+        self, j: Count, trial: Trial, accepted: Flag, ys: Array
+    ) -> tuple[Count, Array]:
+        """Write the outputs that this step covers, from the `j`th on."""
+        problem, count = self.problem, len(self.problem.ts)
         time = lambda j: take(problem.ts, jnp.minimum(j, count - 1))
-
-        def covered(j: Count) -> Flag:
-            within = problem.before(time(j), end) | (inclusive & (time(j) == end))
-            return accepted & (j < count) & within
+        due = lambda j: accepted & (j < count) & problem.covers(trial.decision, time(j))
 
         def emit(carry: tuple) -> tuple:
-            j, due, ys, owners = carry
-            row = jnp.where(due, j, count)
-            ys = put(ys, row, trial.segment(time(j), ys.dtype))
-            owners = None if owners is None else put(owners, row, front.tally.steps)
-            j = jnp.where(due, j + 1, j)
-            return j, covered(j), ys, owners
+            j, wanted, ys = carry
+            ys = put(ys, jnp.where(wanted, j, count), trial.segment(time(j), ys.dtype))
+            j = jnp.where(wanted, j + 1, j)
+            return j, due(j), ys
 
-        start = front.tally.reached, covered(front.tally.reached), ys, owners
-        j, _, ys, owners = jax.lax.while_loop(lambda c: unvmap_any(c[1]), emit, start)
-        return j, ys, owners
+        j, _, ys = jax.lax.while_loop(lambda c: unvmap_any(c[1]), emit, (j, due(j), ys))
+        return j, ys
 
     def _next(
         self,
-        front: _Front,
-        pushed: Pushed[_Trial],
-        probe: Probe | None,
+        problem: Problem,
+        state: _LoopState,
+        trial: Trial,
         error: Scalar,
         accepted: Flag,
         reached: Count,
-    ) -> _Front:
-        problem, trial, old = self.problem, pushed.value, front.tally
-        firing = trial.decision.firing
-        node = select(accepted, pushed.part(lambda trial: trial.node), front.node)
-        restart = problem.restarts(node.value.t, firing)
-        pace = problem.controller.update(
-            front.pace, node.value.t, trial.segment.t1, error, restart
+    ) -> _LoopState:
+        old, node = state.stats, select(accepted, trial.node, state.node)
+        restart = problem.restarts(node.t, trial.decision)
+        controller = problem.controller.update(
+            state.controller, node.t, trial.segment.t1, error, restart
         )
         finished, checks = reached == len(problem.ts), []
-        watch, settling, ended_by = front.watch, front.settling, old.ended_by
-        if watch is not None:
-            assert trial.seen is not None and firing is not None
-            new_watch, piled = carry_on(problem.events, watch, trial.seen, node.value.y)
-            watch = select(accepted, new_watch, watch)
-            ends = accepted & (firing.index >= 0) & ~restart
-            ended_by, finished = jnp.where(ends, firing.index, ended_by), finished | ends
+        events, switches, settling = state.events, state.switches, state.settling
+        firings, ended_by = old.firings, old.ended_by
+        if events is not None and trial.crossing is not None:
+            new, piled = events.after(problem.events, trial.crossing, node.y)
+            events = select(accepted, new, events)
+            fired = accepted & (trial.crossing.index >= 0)
+            firings, ends = firings + jnp.int32(fired), fired & ~restart
+            ended_by = jnp.where(ends, trial.crossing.index, ended_by)
+            finished |= ends
             checks.append((accepted & piled, Code.events_pile_up))
+        if switches is not None and trial.flip is not None:
+            switches = select(
+                accepted, switches.after(trial.flip, trial.segment), switches
+            )
+            checks.append((switches.chatters, Code.switch_chatters))
         if settling is not None:
-            settling = self._settle(settling, node, probe)
-            checks.append((settling.given_up | finished, Code.no_steady_state))
+            at = problem.equation_after(node.t, node.modes), node.t, node.y
+            settling = settling.update(*at, accepted & restart, problem.ts[-1])
+            checks.append((finished, Code.no_steady_state))
             finished = settling.settled
-        code = first_failure(
-            (node.value.code != Code.success, node.value.code),
-            *checks,
-            (~accepted & self._cannot_shrink(front), self._step_failure()),
-            (
-                ~finished & (old.attempts + 1 >= problem.max_steps),
-                self._out_of_steps(front),
-            ),
+        spent = ~finished & (old.attempts + 1 >= problem.max_steps)
+        stuck = (
+            Code.step_underflow if problem.equation.adaptive else Code.fixed_step_failed
         )
-        tally = Tally(
+        code = first_failure(
+            (node.code != Code.success, node.code),
+            *checks,
+            (~(error <= 1) & self._cannot_shrink(state), stuck),
+            (spent, self._out_of_steps(old)),
+        )
+        stats = Stats(
             code=code,
             steps=jnp.where(accepted, old.steps + 1, old.steps),
             attempts=old.attempts + 1,
@@ -310,36 +281,21 @@ class _Loop:
             factorisations=old.factorisations
             + trial.step.factorisations.astype(jnp.int32),
             reached=reached,
+            firings=firings,
             ended_by=ended_by,
         )
-        settling, tally = select(front.done, (front.settling, old), (settling, tally))
-        done = front.done | finished | (code != Code.success)
-        return _Front(node, pace, probe, watch, settling, tally, done)
+        settling, stats = select(state.done, (state.settling, old), (settling, stats))
+        done = state.done | finished | (code != Code.success)
+        parts = node, controller, state.units, events, switches, settling
+        return _LoopState(*parts, stats, done)
 
-    def _settle(self, old: Settling, node: Pushed[Node], probe: Probe | None) -> Settling:
-        equation, t, y = self.problem.equation, node.value.t, node.value.y
-        slope = self._push(lambda p, node: p.equation.field(t, node.y), node)
-        if probe is None:
-            scale = equation.tolerance.scale(y)
-            return old.update(equation, t, (y,), (slope.value,), (scale,))
-        s, tolerance = node.tangent.y, equation.tolerance
-        scales = tolerance.scale(y), probe.scale(tolerance, y, s)
-        return old.update(equation, t, (y, s), (slope.value, slope.tangent), scales)
-
-    def _cannot_shrink(self, front: _Front) -> Any:
+    def _cannot_shrink(self, state: _LoopState) -> Any:
         if not self.problem.equation.adaptive:
             return True
-        return front.pace.size <= 1.5 * smallest_step(front.node.value.t)
+        return state.controller.size <= 1.5 * smallest_step(state.node.t)
 
-    def _step_failure(self) -> Code:
-        adaptive = self.problem.equation.adaptive
-        return Code.step_underflow if adaptive else Code.fixed_step_failed
-
-    def _out_of_steps(self, front: _Front) -> Any:
-        log = front.node.value.log
+    def _out_of_steps(self, stats: Stats) -> Any:
         if self.problem.steady:
             return Code.no_steady_state
-        if log is None:
-            return Code.ode_max_steps
-        mostly_events = 2 * log.counts.sum(dtype=jnp.int32) > front.tally.steps
+        mostly_events = 2 * stats.firings > stats.steps
         return jnp.where(mostly_events, Code.events_pile_up, Code.ode_max_steps)

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
+from .._compile.context import step_limit
 from .._compile.sharding import on_any_mesh
 from .._compile.trees import stop_gradient
 from .._core.failure import OnFailure
@@ -18,7 +19,6 @@ from .._core.solution import Solution
 from .adjoints.base import AbstractODEAdjoint
 from .adjoints.discrete import DiscreteAdjoint
 from .events import Event
-from .outcome import to_solution
 from .problem import Problem
 from .setup import Setup
 from .steppers.base import AbstractStepper
@@ -47,7 +47,7 @@ def odeint(
     """Solve `mass @ y' = field(t, y, args)` with `y(t0) = y0`, differentiably.
 
     Derivatives reach `args`, arrays that the functions close over or hold as fields,
-    `y0`, `t0`, `ts`, `mass` and `jumps`.
+    `y0`, `t0`, `ts`, `mass`, `jumps` and the switches inside the field.
 
     Args:
         field: Returns a pytree like `y0`.
@@ -108,13 +108,14 @@ def odeint(
         direction=jnp.ones((), ts.dtype),
         controller=setup.controller,
         code=setup.code,
-        max_steps=checked_max_steps(max_steps),
+        max_steps=checked_max_steps(max_steps, dense or adjoint.dense),
         on_failure=OnFailure.of(throw),
         jumps=jumps if jumps is not None and len(jumps) else None,
         events=flat_events,
         constraints=setup.constraints(),
         dense=bool(dense),
         progress=bool(progress),
+        switches=setup.switches(),
     )
     return report(problem.on_failure, _solve(problem, adjoint, setup.layout))
 
@@ -122,7 +123,7 @@ def odeint(
 @eqx.filter_jit
 def _solve(problem: Problem, adjoint: AbstractODEAdjoint, layout: Layout) -> Solution:
     problem = _oriented(problem)
-    return to_solution(problem, adjoint._solve(problem), layout)
+    return adjoint._solve(problem, layout)
 
 
 def _oriented(problem: Problem) -> Problem:
@@ -160,10 +161,11 @@ def as_times(times: Any, name: str, ndim: int) -> Array:
     return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
 
 
-def checked_max_steps(max_steps: Any) -> int:
+def checked_max_steps(max_steps: Any, dense: bool = False) -> int:
     if not (hasattr(max_steps, "__index__") and 0 < max_steps < 2**30):
         raise ValueError(f"`max_steps` must be a positive integer, not {max_steps!r}.")
-    return int(max_steps)
+    # Dense output takes memory for every step allowed, so a check gives it no more.
+    return int(max_steps) if dense else step_limit(int(max_steps))
 
 
 def _refuse_if_too_large(layout: Layout, max_steps: int) -> None:

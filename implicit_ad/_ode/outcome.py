@@ -9,29 +9,34 @@ from .._compile.trees import stop_gradient
 from .._core.layout import Layout
 from .._core.results import Code, Result
 from .._core.solution import EventEnd, EventRecord, Label, Solution
+from .dense import DenseOutput
 from .events import EventLog
-from .loop import Tally, Trajectory
+from .loop import Stats, Trajectory
 from .problem import Problem
-from .segment import DenseOutput
 
 
-def to_solution(problem: Problem, run: Trajectory, layout: Layout) -> Solution:
-    tally, last = run.tally, run.last
+def to_solution(
+    problem: Problem, run: Trajectory, layout: Layout, source: Any = None
+) -> Solution:
+    """A `source` is that of the `DenseOutput`."""
+    stats, last = run.stats, run.last
     event, dense = None, None
     records = () if last.log is None else _records(last.log, layout)
     if last.log is not None:
-        ended = lambda x: jnp.where(tally.ended_by >= 0, x, jnp.nan)
-        event = EventEnd(ended(last.t), layout.unflatten(ended(last.y)), tally.ended_by)
+        ended = lambda x: jnp.where(stats.ended_by >= 0, x, jnp.nan)
+        event = EventEnd(ended(last.t), layout.unflatten(ended(last.y)), stats.ended_by)
     if run.segments is not None:
         # A last step that only starts after a reset at the end goes beyond it.
         end = jnp.where(problem.before(problem.ts[-1], last.t), problem.ts[-1], last.t)
         direction = stop_gradient(problem.direction)
-        dense = DenseOutput(run.segments, tally.steps, end, direction, layout)
+        dense = DenseOutput(
+            run.segments, stats.steps, stop_gradient(end), direction, layout, source
+        )
     return Solution(
-        value=layout.unflatten(_first(tally.reached, run.ys)),
-        ok=tally.code == Code.success,
-        result=Result(tally.code),
-        stats=statistics(problem, tally),
+        value=layout.unflatten(_first(stats.reached, run.ys)),
+        ok=stats.code == Code.success,
+        result=Result(stats.code),
+        stats=statistics(problem, stats),
         event=event,
         records=records,
         step_ts=None if dense is None else dense.step_ts,
@@ -39,13 +44,13 @@ def to_solution(problem: Problem, run: Trajectory, layout: Layout) -> Solution:
     )
 
 
-def statistics(problem: Problem, tally: Tally) -> dict[str, Any]:
+def statistics(problem: Problem, stats: Stats) -> dict[str, Any]:
     backend = problem.equation.backend
     return {
-        "steps": tally.steps,
-        "rejected_steps": tally.attempts - tally.steps,
-        "evaluations": tally.evaluations,
-        "factorisations": tally.factorisations,
+        "steps": stats.steps,
+        "rejected_steps": stats.attempts - stats.steps,
+        "evaluations": stats.evaluations,
+        "factorisations": stats.factorisations,
         "linear_solver": Label("none" if backend is None else backend.name),
     }
 

@@ -6,22 +6,27 @@ an event fires) and a derivative replays them through the same functions.
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from .._compile.trees import stop_gradient
+from .._compile.trees import stop_gradient, take
 from .._core.failure import OnFailure
 from .._core.results import Code, first_failure
-from .._core.vectors import Flag, Scalar, Vector, all_finite
+from .._core.vectors import Count, Flag, Scalar, Vector, all_finite, noise
+from .._linear.dense import Elimination
 from .constraints import Constraints
 from .controller import Controller
 from .equation import Equation
-from .events import EventLog, Firing, FlatEvent, fire
+from .events import EventLog, FlatEvent, fire
+from .norms import JITTER
 from .segment import Segment
 from .steppers.base import AbstractStepper, Step
+from .steppers.stages import as_root
+from .switches.frozen import Modes, Switches
 
 
 class Node(eqx.Module):
@@ -32,6 +37,7 @@ class Node(eqx.Module):
     state: PyTree
     log: EventLog | None
     constraint_code: Int[Array, ""] | None
+    modes: Modes | None = None
 
     @property
     def code(self) -> Int[Array, ""]:
@@ -39,10 +45,29 @@ class Node(eqx.Module):
 
 
 class Decision(eqx.Module):
-    """What the loop chose for one step."""
+    """What the loop chose for one step to `t1`.
+
+    It is `cut` short where an `event` fires or a `switch` flips; each is -1 if none does.
+    Unless the flip is `rooted`, it happens as the step starts. `modes` hold after any
+    restart.
+    """
 
     t1: Scalar
-    firing: Firing | None
+    cut: Scalar | None = None
+    event: Count | None = None
+    switch: Count | None = None
+    rooted: Flag | None = None
+    modes: Modes | None = None
+
+    @property
+    def end(self) -> Scalar:
+        return self.t1 if self.cut is None else self.cut
+
+    def passing(self, t1: Scalar) -> "Decision":
+        """One of the same shape, for a step to `t1` in which nothing happens."""
+        event, switch = jax.tree.map(lambda _: jnp.int32(-1), (self.event, self.switch))
+        cut = None if self.cut is None else t1
+        return Decision(t1, cut, event, switch, self.rooted, self.modes)
 
 
 class Problem(eqx.Module):
@@ -72,12 +97,33 @@ class Problem(eqx.Module):
     dense: bool = eqx.field(static=True, default=False)
     steady: bool = eqx.field(static=True, default=False)
     progress: bool = eqx.field(static=True, default=False)
+    # Every switch in the field. Steps are cut at just those of `equation.switches`.
+    switches: Switches | None = eqx.field(static=True, default=None)
+    # Which of `floats(self)` have a derivative.
+    moving: tuple[int, ...] = eqx.field(static=True, default=())
     # If no time has a derivative, the field is not differentiated in time either.
     timed: bool = eqx.field(static=True, default=True)
 
     def start(self) -> Node:
         log = EventLog.empty(self.events, self.t0, self.y0) if self.events else None
-        return self._restart(Node(self.t0, self.y0, None, log, None))
+        node = self._restart(Node(self.t0, self.y0, None, log, None))
+        if (switches := self.equation.switches) is None:
+            return node
+        equation = self.equation_after(node.t, jnp.zeros(switches.size, switches.dtype))
+        equation, t, y = stop_gradient((equation, node.t, node.y))
+        modes = equation.read(t, y, jnp.full(switches.size, -1, t.dtype)).used
+        return dataclasses.replace(node, modes=modes)
+
+    def with_equation(self, **changes: Any) -> "Problem":
+        equation = dataclasses.replace(self.equation, **changes)
+        return dataclasses.replace(self, equation=equation)
+
+    def undecided(self, node: Node) -> Decision:
+        """A decision of the right shape."""
+        none, modes = jnp.int32(-1), node.modes
+        cut = node.t if self.events or modes is not None else None
+        flip = () if modes is None else (none, jnp.array(False), modes)
+        return Decision(node.t, cut, none if self.events else None, *flip)
 
     def before(self, a: Array, b: Array) -> Array:
         return self.direction * a < self.direction * b
@@ -92,15 +138,15 @@ class Problem(eqx.Module):
         tie = (jump == end) & (self.constraints is not None)
         return jnp.where(self.before(jump, end) | tie, jump, end)
 
-    def equation_after(self, t: Scalar) -> Equation:
+    def equation_after(self, t: Scalar, modes: Modes | None = None) -> Equation:
         """The equation from `t` up to the next jump."""
         if self.jumps is None:
-            return self.equation
+            return dataclasses.replace(self.equation, modes=modes)
         ends = stop_gradient(jnp.stack(self._jumps_around(t)))
         low, high, info = ends.min(), ends.max(), jnp.finfo(t.dtype)
         margin = lambda x: jnp.where(jnp.isinf(x), 0, 2 * info.eps * abs(x) + info.tiny)
         window = low + margin(low), high - margin(high)
-        return dataclasses.replace(self.equation, window=window)
+        return dataclasses.replace(self.equation, window=window, modes=modes)
 
     def _jumps_around(self, t: Scalar) -> tuple[Scalar, Scalar]:
         assert self.jumps is not None
@@ -117,46 +163,97 @@ class Problem(eqx.Module):
             stop = self.next_stop(t)
             t1 = jnp.where(t1 == stop, stop, t1 + (t - stop_gradient(t)))
         dt = (t1 - t).astype(node.y.dtype)
-        step = take_step(self.stepper, self.equation_after(t), t, node.y, dt, node.state)
+        equation = self.equation_after(t, node.modes)
+        step = take_step(self.stepper, equation, t, node.y, dt, node.state)
         return step, Segment(t, t1, step.interpolant)
 
-    def conclude(
-        self, node: Node, step: Step, segment: Segment, firing: Firing | None
+    def errors(self, step: Step, segment: Segment) -> Float[Array, "2 n"]:
+        """A step's error at its end and, if anything reads it there, inside."""
+        assert step.error is not None
+        if step.interpolation_error is None:
+            return jnp.stack([step.error, jnp.zeros_like(step.error)])
+        read: Any = True
+        if not (self.dense or self.events):
+            inside = self.before(segment.t0, self.ts) & self.before(self.ts, segment.t1)
+            read = inside.any() | (self.equation.switches is not None)
+        return jnp.stack([step.error, jnp.where(read, step.interpolation_error, 0)])
+
+    def jittered(self, node: Node, t1: Scalar, sign: Array) -> Node:
+        """`node`, moved by a few rounding errors unless `sign` is zero."""
+        t, y = stop_gradient(node.t), node.y
+        shift = JITTER * float(jnp.finfo(t.dtype).eps) * (abs(t) + abs(t1))
+        shift = self.direction * jnp.minimum(shift, abs(t1 - t) / JITTER)
+        factor = 1 + JITTER * self.equation.eps * sign.astype(y.dtype) * noise(y, 0)
+        moved = node.t + stop_gradient(jnp.where(sign == 0, 0, shift))
+        return dataclasses.replace(node, t=moved, y=y * factor)
+
+    def arrive(
+        self, node: Node, step: Step, segment: Segment, decision: Decision
     ) -> Node:
-        """The node after a step, after any event in it and any jump at its end."""
-        node = Node(segment.t1, step.y, step.state, node.log, node.constraint_code)
-        if firing is not None:
+        """The node at the end of a step, or where an event or a switch cuts it."""
+        node = dataclasses.replace(node, t=segment.t1, y=step.y, state=step.state)
 
-            def handle(node: Node) -> Node:
-                assert node.log is not None
-                t, y, log = fire(self.events, segment, firing, node.log)
-                return Node(t, y, node.state, log, node.constraint_code)
+        def fired(node: Node) -> Node:
+            assert node.log is not None and decision.event is not None
+            t, y, log = fire(self.events, segment, decision.event, decision.end, node.log)
+            return dataclasses.replace(node, t=t, y=y, log=log)
 
-            node = _only_if(firing.index >= 0, handle, node)
-        if firing is None and self.jumps is None:
+        def flipped(node: Node) -> Node:
+            equation = self.equation_after(segment.t0, node.modes)
+
+            def gap(t: Scalar) -> Scalar:
+                at = equation.read(t, segment(t, node.y.dtype)).argument
+                return jnp.where(
+                    decision.rooted, take(at, decision.switch), t - segment.t0
+                )  # type: ignore[arg-type]
+
+            t = as_root(decision.end, gap, Elimination(stepper=True))
+            return dataclasses.replace(node, t=t, y=segment(t, node.y.dtype))
+
+        for index, handle in ((decision.event, fired), (decision.switch, flipped)):
+            node = node if index is None else _only_if(index >= 0, handle, node)
+        return node
+
+    def depart(self, node: Node, decision: Decision) -> Node:
+        """The node from which the next step starts."""
+        if decision.cut is None and self.jumps is None:
             return node
-        return _only_if(self.restarts(node.t, firing), self._restart, node)
+        restart = lambda x: self._restart(dataclasses.replace(x, modes=decision.modes))
+        return _only_if(self.restarts(node.t, decision), restart, node)
 
-    def restarts(self, t: Scalar, firing: Firing | None) -> Flag:
-        """Whether the state may have changed abruptly on arriving at `t`."""
+    def covers(self, decision: Decision, t: Scalar) -> Flag:
+        """Whether a step reaches the output time `t`. One at a jump or a reset is left to
+        the next step, and so sees the state after it."""
+        end = decision.end
+        return self.before(t, end) | ((t == end) & ~self.restarts(end, decision))
+
+    def restarts(self, t: Scalar, decision: Decision) -> Flag:
+        """Whether the state or its field may have changed abruptly on arriving at `t`."""
         restart = jnp.array(False)
         if self.jumps is not None:
             matters = (t != self.ts[-1]) | (self.constraints is not None)
             restart = (self.jumps == t).any() & matters
-        if firing is not None:
+        if decision.event is not None:
             resets = jnp.array([e.reset is not None for e in self.events])
-            restart = jnp.where(firing.index >= 0, resets[firing.index], restart)
-        return restart
+            restart = jnp.where(decision.event >= 0, resets[decision.event], restart)
+        return restart if decision.switch is None else restart | (decision.switch >= 0)
 
     def _restart(self, node: Node) -> Node:
-        t = node.t if self.timed else stop_gradient(node.t)
-        equation, y, code = self.equation_after(t), node.y, None
         if self.constraints is not None:
-            y, code = self.constraints.satisfy(equation, t, y)
+            y, code = self.constraints.satisfy(*self._at(node))
+            node = dataclasses.replace(node, y=y, constraint_code=code)
+        return self.initialised(node)
+
+    def initialised(self, node: Node) -> Node:
+        """`node`, where the stepper has no memory of earlier steps."""
         # Loops need exact types, and a user's state may hold Python numbers.
         strong = lambda x: jnp.asarray(x, jnp.result_type(x))
-        state = jax.tree.map(strong, self.stepper.init(equation, t, y))
-        return Node(node.t, y, state, node.log, code)
+        state = jax.tree.map(strong, self.stepper.init(*self._at(node)))
+        return dataclasses.replace(node, state=state)
+
+    def _at(self, node: Node) -> tuple[Equation, Scalar, Vector]:
+        t = node.t if self.timed else stop_gradient(node.t)
+        return self.equation_after(t, node.modes), t, node.y
 
     def check_start(self, node: Node) -> Int[Array, ""]:
         slope = self.equation_after(node.t).field(node.t, node.y)

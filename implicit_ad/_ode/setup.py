@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
-from .._compile.context import quiet
+from .._compile.context import cannot_tighten, quiet
 from .._compile.tracing import Traced, trace
 from .._compile.trees import weak_float
 from .._core.layout import Layout, as_arrays, promote
 from .._core.mistakes import calling, wrong_kind
 from .._core.results import Code, first_failure
+from .._core.reverse_rules import with_forward_mode
 from .._core.tolerance import Tolerance
 from .._core.vectors import Scalar, Vector
 from .._linear.backend import System
@@ -26,6 +27,8 @@ from .events import Event, FlatEvent
 from .mass import apply, flat_mass, invert
 from .steppers.base import AbstractStepper
 from .steppers.rodas import Rodas5P
+from .switches.finding import find_sites
+from .switches.frozen import Switches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +70,10 @@ class Setup:
         tolerance = Tolerance.of(solver, layout, solver._default_tolerances)
         controller = Controller.of(solver, t.dtype)
         adaptive = controlled and solver.dt is None
+        if not controlled:
+            cannot_tighten("No tolerance controls an `ODEStep`. Check with `odeint`.")
         equation = Equation(
-            fn, tolerance, None, flat_mass(mass, layout), adaptive=adaptive
+            fn, tolerance, None, flat_mass(mass, layout), adaptive=adaptive, layout=layout
         )
         regular: Any = True
         if equation.mass is not None and solver.implicit:
@@ -92,6 +97,12 @@ class Setup:
             return None
         return Constraints.of(self.equation, self.t0, self.y0)
 
+    def switches(self) -> Switches | None:
+        """Fixed steps are never cut, so they see none."""
+        program = self.equation.fn.program
+        sites = find_sites(program) if self.equation.adaptive else ()
+        return Switches(program, sites) if sites else None
+
     def events(self, events: Event | Sequence[Event]) -> tuple[FlatEvent, ...]:
         events = (events,) if isinstance(events, Event) else tuple(events or ())
         if not all(isinstance(event, Event) for event in events):
@@ -113,7 +124,9 @@ class Setup:
         reset = event.reset and _trace_state(
             event.reset, "reset", self.args, self.layout, self.t0
         )
-        return FlatEvent(traced.pinned(), reset, event.direction, event.record)
+        return FlatEvent(
+            with_forward_mode(traced.pinned()), reset, event.direction, event.record
+        )
 
 
 def with_backend(
@@ -148,7 +161,8 @@ def _trace_state(
 
     # An inner solve that fails at a trial step must only reject that step.
     with quiet(True), calling(fn, name, "t", "y", "args"):
-        return trace(flat, (fn, args), t, jnp.zeros(layout.size, layout.dtype)).pinned()
+        y = jnp.zeros(layout.size, layout.dtype)
+        return with_forward_mode(trace(flat, (fn, args), t, y).pinned())
 
 
 def _numbers(out: PyTree) -> PyTree:

@@ -1,18 +1,15 @@
 """Steady states: where the dynamics end up, and how that depends on everything."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
-from .._compile.custom_jvp import fixed_custom_jvp
 from .._compile.sharding import on_any_mesh
-from .._compile.trees import floats, partial_jvp, stop_gradient, without_zeros
-from .._core.derivatives import attach
+from .._compile.trees import stop_gradient
 from .._core.failure import OnFailure, differentiate_if
 from .._core.layout import Layout
 from .._core.results import Code, Result
@@ -21,7 +18,7 @@ from .._core.vectors import Flag, Scalar, Vector, max_norm, noise
 from .._implicit import implicit_jvp
 from .._linear.backend import Backend, System
 from .._linear.choice import choose
-from .adjoints.discrete import DiscreteAdjoint, retrace
+from .adjoints.settled import along_trajectory
 from .equation import Equation
 from .loop import integrate
 from .odeint import checked_max_steps, report
@@ -47,6 +44,9 @@ def steady_state(
     throw: bool = True,
 ) -> Solution:
     """The state that `mass @ y' = field(t, y, args)` reaches from `y(0) = y0`.
+
+    It has no growing mode, unless the field is exactly zero at `y0`, and lies past the
+    last switch in `t` that the field shows.
 
     Where the Jacobian is regular, the derivative is that of the root of `field`. Where
     it is singular, as with conserved quantities, the answer depends on `y0` and on the
@@ -87,6 +87,7 @@ def steady_state(
         on_failure=OnFailure.of(throw),
         constraints=setup.constraints(),
         steady=True,
+        switches=setup.switches(),
     )
     linear_solver = solver and solver.linear_solver
     if getattr(linear_solver, "preconditioner", None) is not None:
@@ -98,17 +99,21 @@ def steady_state(
 
 @eqx.filter_jit
 def _solve(problem: Problem, backend: Backend, layout: Layout) -> Solution:
-    run = integrate(problem)
-    equation, t, y = stop_gradient(problem.equation), run.last.t, run.last.y
-    ok = run.tally.code == Code.success
-    inputs = problem, backend, t, y, _forgets_its_start(equation, t, y) & ok
+    timed = problem.switches and problem.switches.only(lambda site: site.timed)
+    run = integrate(problem.with_equation(switches=timed))
+    equation = dataclasses.replace(
+        stop_gradient(problem.equation), tolerance=run.tolerance
+    )
+    t, y = run.last.t, run.last.y
+    ok = run.stats.code == Code.success
+    inputs = problem, backend, run, _forgets_its_start(equation, t, y) & ok
     if problem.on_failure is OnFailure.RAISE:
         value = _differentiable(inputs, skip=~ok)
     else:
         value = differentiate_if(ok, lambda x: _differentiable(x, skip=~ok), inputs, y)
-    stats = statistics(problem, run.tally)
+    stats = statistics(problem, run.stats)
     stats["residual_norm"] = max_norm(equation.field(t, y))
-    return Solution(layout.unflatten(value), ok, Result(run.tally.code), stats)
+    return Solution(layout.unflatten(value), ok, Result(run.stats.code), stats)
 
 
 def _forgets_its_start(equation: Equation, t: Scalar, y: Vector) -> Flag:
@@ -127,7 +132,8 @@ def _forgets_its_start(equation: Equation, t: Scalar, y: Vector) -> Flag:
 
 
 def _differentiable(inputs: tuple, skip: Flag) -> Vector:
-    problem, backend, t, y, regular = inputs
+    problem, backend, run, regular = inputs
+    t, y = run.last.t, run.last.y
     # Under vmap both kinds are met at once, so each rule is inert on the other's.
     root, _ = implicit_jvp(
         lambda _, y: (y, None),
@@ -137,25 +143,4 @@ def _differentiable(inputs: tuple, skip: Flag) -> Vector:
         linear_solver=backend,
         throw=problem.on_failure is OnFailure.RAISE,
     )
-    drift = _along_trajectory((problem, regular | skip), floats(problem))
-    return root + jnp.where(regular, 0, drift)
-
-
-@functools.partial(fixed_custom_jvp, nondiff_argnums=(0,))
-def _along_trajectory(frozen: tuple[Problem, Flag], point: list[Array]) -> Vector:
-    """Zero, with the derivatives of the end of the trajectory."""
-    return jnp.zeros_like(frozen[0].y0)
-
-
-def _along_trajectory_jvp(frozen: tuple, primals: tuple, tangents: tuple) -> tuple:
-    (problem, skip), direction = frozen, without_zeros(tangents[0])
-    run, rules = retrace(DiscreteAdjoint(), problem, direction, skip)
-    unsettled = (run.tally.code != Code.success) & ~skip
-    code = jnp.where(unsettled, Code.sensitivity_unsettled, 0).astype(jnp.int32)
-    rules = eqx.tree_at(lambda rules: rules.tally.code, rules, code)
-    zeros = [jnp.zeros_like(x) for x in floats((run.ys, run.last))]
-    index = [x is run.last.y for x in floats((run.ys, run.last))].index(True)
-    return partial_jvp(lambda p: attach(rules, p, zeros)[index], primals[0], direction)
-
-
-_along_trajectory.defjvp(_along_trajectory_jvp, symbolic_zeros=True)
+    return root + jnp.where(regular, 0, along_trajectory(problem, run, regular | skip))

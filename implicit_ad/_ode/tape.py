@@ -1,5 +1,6 @@
 """Checkpoints: keeping some states of a loop of unknown length, to recompute the rest."""
 
+import dataclasses
 from collections.abc import Callable
 
 import equinox as eqx
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
 from .._compile.trees import put, rows_like, select, take
+from .._core.vectors import Flag
 
 Index = Int[Array, ""]
 
@@ -24,12 +26,12 @@ class Tape(eqx.Module):
     State `i` is in slot `i % size`. As `size` is odd and `s` a power of two, those that
     are kept never collide, and each new one overwrites one that has just been dropped.
     One more slot takes the writes that are not wanted. `spare` is how many further
-    states the reverse pass may hold; it is `None` if every step fits.
+    states the reverse pass may hold; it is zero if every step fits.
     """
 
     slots: PyTree
     size: int = eqx.field(static=True)
-    spare: int | None = eqx.field(static=True)
+    spare: int = eqx.field(static=True)
 
     @classmethod
     def empty(cls, state: PyTree, max_steps: int, checkpoints: int | None) -> "Tape":
@@ -41,52 +43,54 @@ class Tape(eqx.Module):
             size = checkpoints if checkpoints >= max_steps else (checkpoints + 1) // 2
             limit = checkpoints - size
         if size >= max_steps:
-            return cls(rows_like(state, max_steps + 1), max_steps, None)
+            return cls(rows_like(state, max_steps + 2), max_steps + 1, 0)
         size -= 1 - size % 2
-        spare = min(limit, 2 * max_steps // size, 4 * _FEW_STATES + size)
+        spare = max(min(limit, 2 * max_steps // size, 4 * _FEW_STATES + size), 1)
         return cls(rows_like(state, size + 1), size, spare)
 
     def stride(self, i: Index) -> Index:
         """The least power of two such that `i < size * stride`."""
         return jnp.int32(1) << (32 - jax.lax.clz(jax.lax.div(i, jnp.int32(self.size))))
 
-    def record(self, i: Index, state: PyTree) -> "Tape":
-        if self.spare is not None:
-            kept = i & (self.stride(i) - 1) == 0
-            i = jnp.where(kept, jax.lax.rem(i, jnp.int32(self.size)), self.size)
+    def record(self, i: Index, state: PyTree, wanted: Flag) -> "Tape":
+        if self.spare:
+            wanted &= i & (self.stride(i) - 1) == 0
+            i = jax.lax.rem(i, jnp.int32(self.size))
+        i = jnp.where(wanted, i, self.size)
         return Tape(put(self.slots, i, state), self.size, self.spare)
 
 
 class Rewind(eqx.Module):
-    """A stack of the states recomputed since the last checkpoint, for a reverse pass."""
+    """A reverse pass's `tape`, and a stack of the states recomputed since its last
+    checkpoint. A tape that is `stale` holds only the first state of these steps."""
 
+    tape: Tape
+    stale: Flag | None
     states: PyTree
     positions: Int[Array, " spare"]
     depth: Index
 
     @classmethod
-    def empty(cls, tape: Tape) -> "Rewind | None":
-        if tape.spare is None:
-            return None
+    def of(cls, tape: Tape, stale: Flag | None) -> "Rewind":
         states = rows_like(take(tape.slots, 0), tape.spare + 1)
-        return cls(states, jnp.zeros(tape.spare + 1, jnp.int32), jnp.int32(0))
+        return cls(
+            tape, stale, states, jnp.zeros(tape.spare + 1, jnp.int32), jnp.int32(0)
+        )
 
 
 def recall(
-    tape: Tape,
-    rewind: Rewind | None,
-    i: Index,
-    steps: Index,
-    step: Callable[[PyTree, Index], PyTree],
-) -> tuple[PyTree, Rewind | None]:
-    """The state before step `i` of `steps`. Call it for each `i` in decreasing order."""
-    if rewind is None:
-        return take(tape.slots, i), None
-    spare = len(rewind.positions) - 1
+    rewind: Rewind, i: Index, steps: Index, step: Callable[[PyTree, Index], PyTree]
+) -> tuple[PyTree, Rewind]:
+    """The state before step `i` of `steps`. Call it for each `i` in decreasing order.
+    The first call fills a stale tape."""
+    tape, stale, spare = rewind.tape, rewind.stale, rewind.tape.spare
+    if stale is None and not spare:
+        return take(tape.slots, i), rewind
+    filling = jnp.array(False) if stale is None else stale
     top = lambda depth: jnp.maximum(depth - 1, 0)
     depth = jnp.where(take(rewind.positions, top(rewind.depth)) > i, -1, 0) + rewind.depth
     depth = jnp.maximum(depth, 0)
-    base = i & -tape.stride(steps)
+    base = jnp.where(filling, 0, i & -tape.stride(steps))
     position, state = select(
         depth > 0,
         take((rewind.positions, rewind.states), top(depth)),
@@ -94,27 +98,20 @@ def recall(
     )
 
     def advance(carry: tuple) -> tuple:
-        position, target, state, stack = carry
-        target = jnp.where(
-            position == target,
-            position + _leap(i - position, spare - stack.depth),
-            target,
-        )
+        position, target, state, old = carry
+        leap = _leap(i - position, spare - old.depth)
+        target = jnp.where(position == target, position + leap, target)
         position, state = position + 1, step(state, position)
-        states, positions = put(
-            (stack.states, stack.positions), stack.depth, (state, position)
-        )
-        keep = (position == target) & (stack.depth < spare)
-        return (
-            position,
-            target,
-            state,
-            Rewind(states, positions, jnp.where(keep, 1, 0) + stack.depth),
-        )
+        tape = old.tape if stale is None else old.tape.record(position, state, stale)
+        stack = put((old.states, old.positions), old.depth, (state, position))
+        keep = (position == target) & (old.depth < spare) & ~filling
+        new = Rewind(tape, stale, *stack, jnp.int32(keep) + old.depth)
+        return position, target, state, new
 
-    start = position, position, state, Rewind(rewind.states, rewind.positions, depth)
+    start = position, position, state, dataclasses.replace(rewind, depth=depth)
     _, _, state, rewind = jax.lax.while_loop(lambda c: c[0] < i, advance, start)
-    return state, rewind
+    filled = None if stale is None else jnp.array(False)
+    return state, dataclasses.replace(rewind, stale=filled)
 
 
 def _leap(distance: Index, free: Index) -> Index:

@@ -143,3 +143,37 @@ def test_dense_output_is_nan_outside_the_span_and_absent_unless_asked():
     np.testing.assert_allclose(heights, [np.nan, 0.75, 0.45, np.nan])
     with pytest.raises(ValueError, match="dense=True"):
         ball(0.7, solver=iad.Tsit5()).evaluate(0.5)
+
+
+@pytest.mark.parametrize("stepper", [iad.Tsit5, iad.Rodas5P])
+def test_a_condition_limits_the_steps_of_a_slow_state(stepper):
+    def final(k):
+        tick = iad.Event(lambda t, y, k: jnp.sin(np.pi * t), reset=lambda t, y, k: y + 1)
+        field = lambda t, y, k: -k * y
+        sol = iad.odeint(field, 0.0, [0, 100.5], k, events=tick, solver=stepper())
+        return sol.value[-1], sol.records[0].count
+
+    closed = lambda k: jnp.exp(-k * (np.arange(100) + 0.5)).sum()
+    for jacobian in jax.jacfwd, jax.jacrev:
+        slope, count = jacobian(final, has_aux=True)(1e-3)
+        assert count == 100
+        np.testing.assert_allclose(slope, jax.grad(closed)(1e-3), rtol=1e-7)
+
+
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize("stepper", [iad.Tsit5, iad.Rodas5P])
+def test_two_close_crossings_are_both_found(stepper, jacobian):
+    def times(height):
+        mark = iad.Event(lambda t, y, h: y[0] - h, reset=lambda t, y, h: y, record=2)
+        field, y0 = lambda t, y, h: jnp.stack([y[1], -1.0]), np.array([0, 1.0])
+        sol = iad.odeint(field, y0, [0, 20], height, events=mark, solver=stepper())
+        return (sol.records[0].t,) * 2
+
+    both, signs = jax.jit(jacobian(times, has_aux=True)), np.array([-1, 1])
+    np.testing.assert_allclose(both(0.499)[1][0], 0.955279, atol=1e-6)
+    for height in 0.499, 0.5 - 1e-8:
+        half = np.sqrt(1 - 2 * height)
+        np.testing.assert_allclose(
+            both(height), [-signs / half, 1 + signs * half], rtol=1e-5
+        )
+    assert np.isnan(both(0.5 + 1e-8)[1]).all()

@@ -87,3 +87,50 @@ def test_a_sensitivity_that_never_settles_raises_only_when_asked_for():
     assert settled(0.0) == 1
     with pytest.raises(Exception, match="derivative of the steady state"):
         jax.block_until_ready(jax.grad(settled)(0.0))
+
+
+@pytest.mark.parametrize("stepper", [iad.Rodas5P, iad.Tsit5])
+def test_a_state_leaves_an_unstable_rest_unless_it_is_exactly_there(stepper):
+    @jax.jit
+    def settled(y0, low):
+        field = lambda t, y, _: (y - low) * (1 - (y - low) / 2)
+        return iad.steady_state(field, y0, solver=stepper()).value
+
+    got = [settled(*x) for x in [(1e-10, 0.0), (1 + 1e-10, 1.0), (0.0, 0.0), (1.0, 1.0)]]
+    np.testing.assert_allclose(got, [2, 3, 0, 1], rtol=1e-7)
+
+
+@pytest.mark.parametrize("size", [2, 20])
+def test_a_slow_instability_beside_fast_modes_is_seen(size):
+    rates = np.append(-1e-3, np.ones(size - 1))
+    field = lambda t, y, _: -rates * (y - 1) - (y - 1) ** 3 * (rates < 0) / 1e3
+    got = iad.steady_state(field, np.full(size, 1 + 1e-10)).value
+    np.testing.assert_allclose(got, 1 + (rates < 0), rtol=1e-7)
+
+
+def test_an_unstable_focus_is_not_steady():
+    field = lambda t, y, _: np.array([[0.05, 1], [-1, 0.05]]) @ (y - 1) - (y - 1) ** 3
+    with pytest.raises(RuntimeError, match="did not settle"):
+        iad.steady_state(field, np.array([1 + 1e-11, 1]))
+
+
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize("stepper", [iad.Rodas5P, iad.Tsit5])
+def test_a_steady_state_lies_past_the_last_switch_in_time(stepper, jacobian):
+    def settled(k):
+        field = lambda t, y, k: 1 + (t >= 10) - k * y
+        return (iad.steady_state(field, 0.2, k, solver=stepper()).value,) * 2
+
+    np.testing.assert_allclose(
+        jacobian(settled, has_aux=True)(5.0), [-0.08, 0.4], rtol=1e-7
+    )
+
+
+def test_a_late_pulse_or_ramp_is_not_stepped_over():
+    def settled(end):
+        pulse = lambda t: jnp.where((t > 1000) & (t < end), 1.0, 0)
+        field = lambda t, y, _: jnp.stack([pulse(t), jnp.clip(t - 2000, 0, 3) - y[1]])
+        return (iad.steady_state(field, np.zeros(2)).value,) * 2
+
+    got = jax.jacfwd(settled, has_aux=True)(1000.5)
+    np.testing.assert_allclose(got, [[1, 0], [0.5, 3]], atol=1e-7)

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Int, PyTree
 
 from ..._compile.callback import pure_callback
-from ..._compile.context import portable, quiet
+from ..._compile.context import cannot_tighten, portable, quiet
 from ..._compile.tracing import trace
 from ..._compile.trees import is_key, is_tracer, stop_gradient
 from ..._core.layout import Layout, as_arrays
@@ -73,6 +73,10 @@ class Answer(AbstractNonlinearSolver):
 
     @classmethod
     def of(cls, external: Any, y0: Vector, layout: Layout, args: Any, throw: bool) -> Any:
+        cannot_tighten(
+            "An `External` solver has tolerances of its own. Tighten those and compare "
+            "yourself, or check with a solver such as `iad.Newton()` in its place."
+        )
         solve, y0, args = stop_gradient((external.solve, y0, args))
         if external.host:
             y, raised = _on_host(solve, y0, layout, args, throw)

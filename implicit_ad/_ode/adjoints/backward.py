@@ -17,8 +17,8 @@ from ..._compile.trees import floats, replace, with_floats
 from ..._core.layout import Layout
 from ..._core.vectors import Flag, Scalar, Vector
 from ..._linear.backend import Backend, Factors, Matvec, Operator
+from ..dense import DenseOutput
 from ..equation import Equation, transposed
-from ..segment import DenseOutput
 
 
 class AdjointField(eqx.Module):

@@ -13,7 +13,7 @@ from ..._core.layout import Layout
 from ..._core.masking import undefined_derivative
 from ..._core.results import Code
 from ..._core.solution import Solution
-from ..loop import Trajectory, integrate
+from ..loop import integrate
 from ..outcome import to_solution
 from ..problem import Problem
 
@@ -40,7 +40,7 @@ class AbstractODEAdjoint(eqx.Module):
             solution: The forward solve, in flat vectors and without derivatives.
         """
 
-    def _solve(self, problem: Problem) -> Trajectory:
+    def _solve(self, problem: Problem, layout: Layout) -> Solution:
         if problem.events:
             raise ValueError(
                 f"`{type(self).__name__}` takes no events. Use `DiscreteAdjoint`."
@@ -56,8 +56,9 @@ class AbstractODEAdjoint(eqx.Module):
         if problem.on_failure is OnFailure.RAISE:
             ys = self.attach(*inputs)
         else:
-            ok = run.tally.code == Code.success
+            ok = run.stats.code == Code.success
             ys = differentiate_if(ok, lambda inputs: self.attach(*inputs), inputs, run.ys)
         segments = run.segments if problem.dense else None
         segments = undefined_derivative(jnp.array(True), problem, segments)
-        return dataclasses.replace(run, ys=ys, segments=segments)
+        run = dataclasses.replace(run, ys=ys, segments=segments)
+        return to_solution(problem, run, layout)

@@ -216,7 +216,7 @@ class _Backward(Derivatives):
         lost = knot.known & self._has_drifted(y0, knot.y, y1) & (self.dense is None)
         code = first_failure(
             (code != Code.success, code),
-            (run.tally.code != Code.success, Code.backward_solve_failed),
+            (run.stats.code != Code.success, Code.backward_solve_failed),
             (lost, Code.backsolve_lost),
         )
         y0 = jnp.where(knot.known, knot.y, y0)

@@ -1,4 +1,4 @@
-"""The default adjoint: the exact derivative of the steps that were taken."""
+"""The default adjoint: the derivative of the steps, split where it needs finer ones."""
 
 import dataclasses
 import functools
@@ -11,27 +11,44 @@ from jaxtyping import Array
 
 from ..._compile.calls import one_kernel
 from ..._compile.custom_jvp import fixed_custom_jvp
-from ..._compile.trees import floats, is_inexact, partial_jvp, with_floats, without_zeros
+from ..._compile.trees import (
+    floats,
+    is_inexact,
+    partial_jvp,
+    rows_like,
+    stop_gradient,
+    with_floats,
+    without_zeros,
+)
 from ..._core.derivatives import Derivatives, Slot, attach
-from ..._core.results import Code
-from ..loop import History, Recording, Tally, Trajectory, integrate
-from ..problem import Problem
+from ..._core.layout import Layout
+from ..._core.results import Code, first_failure
+from ..._core.solution import Solution
+from ..._core.vectors import Count, Flag, Scalar, max_norm
+from ..loop import integrate
+from ..outcome import to_solution
+from ..problem import Node, Problem
+from ..tape import Tape
+from ..trajectory import History, Stats, Trajectory
 from .base import AbstractODEAdjoint
-from .replay import Recurrence, Replay
+from .forward import ForwardSweep
+from .recurrence import Course
+from .refinement import Report, Sweep, refined
+from .reverse import ReverseSweep
 
 
 class DiscreteAdjoint(AbstractODEAdjoint):
-    """Differentiates the steps that the solver took, in every mode and to any order.
+    """Differentiates the solver's steps, in every mode and to any order.
 
-    Step sizes carry no derivative, and rejected steps never enter it.
+    Step sizes carry no derivative, and rejected steps never enter it. Differentiating a
+    solve never changes its value.
 
     Args:
         checkpoints: About how many states reverse mode may hold. `None` stores every
             step while that fits in 4 MiB (at least 63 steps and at most 511), and
             beyond that recomputes from checkpoints, within 512 MiB in all.
-        error_control: Whether the tolerances also cover the first derivative. The grid
-            of a solve that is differentiated, and so its value, may then differ within
-            the tolerance from those of a plain call.
+        error_control: Whether the tolerances also cover each derivative, which then
+            splits the steps that are too long for it.
     """
 
     checkpoints: int | None = eqx.field(static=True, default=None)
@@ -43,10 +60,15 @@ class DiscreteAdjoint(AbstractODEAdjoint):
             raise ValueError(f"`checkpoints` must be a positive integer, not {count!r}.")
 
     def attach(self, problem: Problem, solution: Any) -> Array:
-        return self._solve(problem).ys
+        return _trajectory((self, problem), floats(problem)).ys
 
-    def _solve(self, problem: Problem) -> Trajectory:
-        return _trajectory((self, problem), floats(problem))
+    def _solve(self, problem: Problem, layout: Layout) -> Solution:
+        run = _trajectory((self, problem), floats(problem))
+        source = _Source.of(Retraced.of(self, problem, run)) if problem.dense else None
+        return to_solution(problem, run, layout, source)
+
+    def _tape(self, problem: Problem, node: Node) -> Tape:
+        return Tape.empty(node, problem.max_steps, self.checkpoints)
 
 
 @functools.partial(fixed_custom_jvp, nondiff_argnums=(0,))
@@ -58,74 +80,143 @@ def _trajectory(
 
 def _trajectory_jvp(frozen: tuple, primals: tuple, tangents: tuple) -> tuple:
     (adjoint, problem), point, direction = frozen, primals[0], without_zeros(tangents[0])
-    trajectory, rules = retrace(adjoint, problem, direction)
-    outputs = trajectory.ys, trajectory.last, trajectory.segments
-    values, dots = partial_jvp(
-        lambda point: attach(rules, point, floats(outputs)), point, direction
+    cuts = problem.switches is not None and problem.switches.for_order(1) is not None
+    run = integrate(problem, None if cuts else functools.partial(adjoint._tape, problem))
+    rules, run = (
+        Retraced.of(adjoint, problem, run),
+        dataclasses.replace(run, history=None),
     )
-    trajectory = with_floats(trajectory, values)
+    outputs = floats((run.ys, run.last))
+
+    def attached(point: list[Array]) -> list[Array]:
+        moved = with_floats(problem, point).with_equation(tolerance=run.tolerance)
+        return attach(rules, floats(moved), outputs)
+
+    values, dots = partial_jvp(attached, point, direction)
+    rest = floats(run)[len(outputs) :]
+    dots = with_floats(run, [*dots, *map(jnp.zeros_like, rest)])
     zero = lambda x: x if is_inexact(x) else jnp.zeros(x.shape, jax.dtypes.float0)
-    return trajectory, jax.tree.map(zero, with_floats(trajectory, dots))
+    return with_floats(run, [*values, *rest]), jax.tree.map(zero, dots)
 
 
 _trajectory.defjvp(_trajectory_jvp, symbolic_zeros=True)
 
 
-def retrace(
-    adjoint: DiscreteAdjoint, problem: Problem, direction: Slot, skip: Any = False
-) -> tuple[Trajectory, "Retraced"]:
-    """Solve for the sake of a derivative, in the inputs that `direction` moves."""
-    probed = tuple(i for i, t in enumerate(direction) if t is not None)
-    if not (problem.steady or (adjoint.error_control and problem.equation.adaptive)):
-        probed = ()
-    recording = Recording(probed, adjoint.checkpoints)
-    run = integrate(_timed_if_needed(problem, probed), recording, skip)
-    assert run.history is not None
-    rules = Retraced(problem.on_failure, problem, run.history, run.tally, adjoint)
-    return dataclasses.replace(run, history=None), rules
-
-
-def _timed_if_needed(problem: Problem, moving: Any) -> Problem:
-    numbered = with_floats(problem, range(len(floats(problem))))
-    times = {numbered.t0, numbered.ts, numbered.jumps}
-    timed = bool(problem.events) or not times.isdisjoint(moving)
-    return dataclasses.replace(problem, timed=timed)
-
-
 class Retraced(Derivatives):
-    """The derivatives of a solve's outputs in `floats(problem)`, on its own grid."""
+    """The derivatives of a solve's outputs and last node, in `floats(problem)`.
+
+    The problem has the tolerance that its value found, and `rtol` is a derivative's. With
+    no `history`, it is solved again.
+    """
 
     problem: Problem
-    history: History
-    tally: Tally
+    history: History | None
+    stats: Stats
+    rtol: Scalar
     adjoint: DiscreteAdjoint
 
-    def _replay(
-        self, point: list[Array], directions: list[Slot], wanted: tuple
-    ) -> Replay:
-        moving = [i for d in directions for i, t in enumerate(d) if t is not None]
-        problem = _timed_if_needed(self.problem, [*moving, *wanted])
-        recurrence = Recurrence.of(problem, self.history)
-        recurrence = functools.reduce(Recurrence.along, directions, recurrence)
-        steps = jnp.where(self.tally.code == Code.success, self.tally.steps, 0)
-        return Replay(recurrence, point, steps, self.history.owners)
+    @classmethod
+    def of(
+        cls, adjoint: DiscreteAdjoint, problem: Problem, run: Trajectory
+    ) -> "Retraced":
+        # A derivative has no `atol` of its own. One that is loose beside the whole
+        # solution stands for a relative tolerance.
+        tolerance, size = stop_gradient((run.tolerance, (problem.y0, run.ys.ravel())))
+        unit = jnp.maximum(jnp.maximum(*map(max_norm, size)), 1)
+        rtol = jnp.maximum(tolerance.rtol, jnp.min(tolerance.atol) / unit)
+        problem = problem.with_equation(tolerance=tolerance)
+        return cls(problem.on_failure, problem, run.history, run.stats, rtol, adjoint)
 
     def forward(self, point: list[Array], directions: list[Slot]) -> tuple:
-        rows = self.problem.max_steps + 1 if self.problem.dense else None
-        replay = self._replay(point, directions, ())
-        return one_kernel(lambda: replay.forward(self.problem.y0, rows)), self.tally.code
+        report, code = self.judged(self.sweep(point, directions))
+        return report.results, code
 
     def reverse(
+        self, point: list[Array], directions: list[Slot], cotangent: Slot, wanted: tuple
+    ) -> tuple:
+        report, code = self.judged(self.sweep(point, directions, cotangent, wanted))
+        return report.results, code
+
+    def sweep(
         self,
         point: list[Array],
         directions: list[Slot],
-        cotangent: Slot,
-        wanted: tuple[int, ...],
-    ) -> tuple:
-        def gradient() -> list[Array]:
-            replay, tape = self._replay(point, directions, wanted), self.history.tape
-            if directions:
-                tape = replay.record(self.problem.max_steps, self.adjoint.checkpoints)
-            return replay.reverse(tape, cotangent, wanted)
+        cotangent: Slot | None = None,
+        wanted: tuple = (),
+    ) -> Sweep:
+        problem, order = self.problem, len(directions) + (cotangent is not None)
+        switches = problem.switches and problem.switches.for_order(order)
+        moving = {
+            *wanted,
+            *(i for d in directions for i, t in enumerate(d) if t is not None),
+        }
+        numbered = with_floats(problem, range(len(point)))
+        times = {numbered.t0, numbered.ts, numbered.jumps}
+        timed = bool(problem.events or switches) or not times.isdisjoint(moving)
+        problem = dataclasses.replace(problem, timed=timed, moving=tuple(sorted(moving)))
+        problem = problem.with_equation(switches=switches)
+        if cotangent is None:
+            return ForwardSweep(problem, point, directions)
+        return ReverseSweep(
+            problem, point, directions, cotangent, wanted, self.adjoint.checkpoints
+        )
 
-        return one_kernel(gradient, tiny=self.problem.equation.tiny), self.tally.code
+    def judged(self, sweep: Sweep) -> tuple[Report, Count]:
+        problem, reverse = sweep.problem, isinstance(sweep, ReverseSweep)
+        course, code = self._course(problem, taped=reverse and not sweep.directions)
+
+        def run() -> tuple[Report, Flag]:
+            if self.adjoint.error_control and problem.equation.adaptive:
+                return refined(sweep, course, self.rtol)
+            return sweep.run(course, None)[0], jnp.array(False)
+
+        report, failed = one_kernel(run, tiny=reverse and problem.equation.tiny)
+        return report, jnp.where(failed, jnp.int32(Code.derivative_max_steps), code)
+
+    def _course(self, problem: Problem, taped: bool) -> tuple[Course, Count]:
+        """The value's steps or, if they will not serve, those of another solve."""
+        history, stats, code = self.history, self.stats, self.stats.code
+        if history is None or problem.equation.switches is not None:
+            problem = dataclasses.replace(problem, progress=False, dense=False)
+            tape = lambda node: self.adjoint._tape(problem, node) if taped else None
+            run = integrate(problem, tape, code != Code.success, in_units=True)
+            history, stats, code = run.history, run.stats, _own_code(stats, run.stats)
+        assert history is not None
+        history = history if taped else dataclasses.replace(history, tape=None)
+        steps = jnp.where(code == Code.success, stats.steps, 0)
+        return Course(history, steps, stats.reached), code
+
+
+def _own_code(value: Stats, own: Stats) -> Count:
+    """The derivative's solve must be that of the value, only with its switches found."""
+    course = lambda s: jnp.stack([s.code, s.firings, s.ended_by])
+    return first_failure(
+        (value.code != Code.success, value.code),
+        (own.code == Code.switch_chatters, Code.switch_chatters),
+        (own.code == Code.ode_max_steps, Code.derivative_max_steps),
+        ((course(own) != course(value)).any(), Code.derivative_off_course),
+    )
+
+
+class _Source(eqx.Module):
+    """Zeros for the states at any times, with the derivatives of a solve that has those
+    times as its outputs. It leaves `jit` with the solution, so it holds only arrays."""
+
+    arrays: Retraced
+    rest: Any = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, rules: Retraced) -> "_Source":
+        arrays, rest = eqx.partition(rules, eqx.is_array)
+        leaves, treedef = jax.tree.flatten(rest)
+        return cls(arrays, (treedef, tuple(leaves)))
+
+    def __call__(self, times: Array) -> Array:
+        rules = eqx.combine(self.arrays, jax.tree.unflatten(*self.rest))
+        problem = rules.problem
+        order = jnp.argsort(stop_gradient(problem.direction * times))
+        ts = jnp.concatenate([times[order], problem.ts[-1:]])
+        problem = dataclasses.replace(problem, ts=ts)
+        rules = dataclasses.replace(rules, problem=problem)
+        zeros = [rows_like(problem.y0, len(ts))]
+        return attach(rules, floats(problem), zeros)[0][jnp.argsort(order)]

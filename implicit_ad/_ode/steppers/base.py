@@ -54,7 +54,8 @@ class AbstractStepper(eqx.Module):
         rtol: The relative tolerance of each step. `None` is 1e-8 in float64 and 1e-4
             in float32.
         atol: The absolute tolerance, a scalar or a pytree like `y0`. `None` is a
-            hundredth of the default `rtol`, or of a smaller one that is given.
+            hundredth of the default `rtol`, or of a smaller one that is given,
+            scaled down for each entry that is smaller than one.
         dt: A fixed step size, which turns error control off.
         dt0: The first adaptive step's size.
         dtmax: The largest adaptive step's size.

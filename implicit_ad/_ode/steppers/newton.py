@@ -1,5 +1,6 @@
 """Simplified Newton iterations: for implicit stages, and for their derivatives."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from ..._core.tolerance import Tolerance
 from ..._core.vectors import Flag, Scalar, Vector, max_norm, nonzero_or_one
 from ..._linear.backend import Factors, Matvec
 from ..equation import Equation
@@ -48,10 +50,10 @@ def solve_stage(
     """
     eps = jnp.finfo(y.dtype).eps
 
-    def measure(correction: Vector, z: Vector) -> Scalar:
+    def measure(correction: Vector, z: Vector, tolerance: Tolerance) -> Scalar:
         magnitude = jnp.abs(y) + jnp.abs(z).reshape(-1, y.size).max(axis=0)
         if equation.adaptive:
-            scale = _SHARE * equation.tolerance.scale(magnitude) + 4 * eps * magnitude
+            scale = _SHARE * tolerance.scale(magnitude) + 4 * eps * magnitude
         else:
             scale = nonzero_or_one(4 * eps * (magnitude + 1e-3 * max_norm(magnitude)))
         return max_norm(correction.reshape(-1, y.size) / scale[None])
@@ -63,11 +65,15 @@ def solve_stage(
             jacobian = jax.lax.cond(stale, lambda: refresh(last.z), lambda: last.jacobian)
         correction, solved = jacobian.substitute(residual(last.z))
         z = last.z - jnp.where(solved, correction, jnp.nan)
-        size = measure(correction, z)
+        size = measure(correction, z, equation.tolerance)
         rate = size / last.size
         # The first rate is unknown, and the second is often too good to last.
         left = jnp.where((last.iterations > 0) & (rate < 0.5), size * 2 * rate**0.5, size)
         converged = jnp.minimum(size, left) <= 1
+        if equation.adaptive and equation.tolerance.ceiling is not None:
+            # An entry that holds only rounding errors never meets its own units.
+            lax = dataclasses.replace(equation.tolerance, atol=equation.tolerance.ceiling)
+            converged |= (rate > 0.5) & (measure(correction, z, lax) <= 1)
         if not equation.adaptive:
             converged |= (rate > 0.5) & (size * eps < eps**0.5)
             # An iterate that is worse, with a stale Jacobian, is no use to a fresh one.

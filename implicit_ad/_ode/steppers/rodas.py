@@ -17,8 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ..._compile.jaxprs import equations
 from ..._compile.trees import stop_gradient
-from ..._core.vectors import Flag, Scalar, Vector
+from ..._core.vectors import Flag, Scalar, Vector, all_finite
 from ..equation import Equation, IterationMatrix, finite_part, later, transposed
 from .base import AbstractStepper, DenseWeights, Polynomial, Step, combine, defect_error
 from .stages import Direct, as_root
@@ -29,6 +30,8 @@ Stages = Float[Array, "stages n"]
 _GAMMA = RODAS5P.gamma
 _COUNT = len(RODAS5P.c)
 _DENSE = DenseWeights(RODAS5P.a[-1] + np.eye(_COUNT)[-1], RODAS5P.dense)
+# These can be finite where their slope is not, and so can a host function.
+_SINGULAR = "sqrt", "cbrt", "pow", "asin", "acos", "atan2", "implicit_ad"
 
 
 class Rodas5P(AbstractStepper):
@@ -45,14 +48,15 @@ class Rodas5P(AbstractStepper):
     def step(
         self, equation: Equation, t: Scalar, y: Vector, dt: Scalar, state: None
     ) -> Step:
+        start, y = y, _off_singularity(equation, t, y, dt)
         matrix = equation.factorise(t, y, _GAMMA * dt)
         stages, ok = _solve_stages(matrix, stop_gradient(dt))
         jacobian = _StageJacobian(matrix, stop_gradient(dt), stages)
         residual = lambda stages: _residual(equation, t, y, dt, stages)
         stages = as_root(stages, residual, Direct(jacobian))
-        interpolant = Polynomial(y, stages, _DENSE)
+        interpolant = Polynomial(start, stages, _DENSE)
         return Step(
-            y=y + combine(_DENSE.b, stages),
+            y=start + combine(_DENSE.b, stages),
             error=stages[-1],
             interpolant=interpolant,
             ok=ok,
@@ -60,6 +64,17 @@ class Rodas5P(AbstractStepper):
             evaluations=_COUNT,
             factorisations=1,
         )
+
+
+def _off_singularity(equation: Equation, t: Scalar, y: Vector, dt: Scalar) -> Vector:
+    """`y` or, if the field has no Jacobian there (as a norm has none at zero), a point
+    that lies the tolerance's share of the step further on."""
+    names = (e.primitive.name for e in equations(jax.make_jaxpr(equation.fn)(t, y)))
+    if not (equation.adaptive and any(name.startswith(_SINGULAR) for name in names)):
+        return y
+    frozen, end, at, dt = stop_gradient((equation, later(t, dt), y, dt))
+    slope, test = jax.jvp(lambda y: frozen.field(end, y), (at,), (jnp.zeros_like(at),))
+    return y + jnp.where(all_finite(test), 0, frozen.tolerance.rtol * dt * slope)
 
 
 def _residual(equation: Equation, t: Scalar, y: Vector, dt: Scalar, k: Stages) -> Stages:

@@ -1,0 +1,162 @@
+"""The steps of a solve as a recurrence, with every decision fixed.
+
+A derivative of order k is a first derivative of the recurrence that has been extended
+with k - 1 tangents, so one forward and one reverse sweep serve every order.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from ..._compile.trees import floats, take, with_floats
+from ..._core.derivatives import Slot
+from ..._core.vectors import Count, Flag, Scalar, Vector
+from ..problem import Decision, Node, Problem
+from ..segment import Segment
+from ..steppers.base import Step
+from ..tangents import Dual, push
+from ..trajectory import History
+
+# As `Problem.errors`: at the end of a step, and inside it.
+Errors = Float[Array, "2 n"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Variation:
+    """How a judged sweep departs from the steps that were taken. If `jittered`, each
+    starts a few rounding errors away. If `afresh`, the stepper forgets earlier steps."""
+
+    jittered: Flag
+    afresh: Flag | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrence:
+    """A solve as functions of `point`, its float inputs.
+
+    `step(point, carry, i, kicks)` gives the next carry, the step's segment and, if it
+    is judged, its errors. It adds any `kicks` as if they were such errors. The outputs
+    are `emit(segment, query)` for each row of `queries(point)`, and `view` of the last
+    carry.
+    """
+
+    start: Callable[[list[Array]], PyTree]
+    step: Callable[[list[Array], PyTree, Count, PyTree], tuple[PyTree, PyTree, PyTree]]
+    queries: Callable[[list[Array]], PyTree]
+    emit: Callable[[PyTree, PyTree], Vector]
+    view: Callable[[PyTree], list[Array]]
+
+    @classmethod
+    def of(
+        cls,
+        problem: Problem,
+        decisions: Decision,
+        directions: list[Slot],
+        variation: Variation | None = None,
+    ) -> "Recurrence":
+        def step(point: list[Array], node: Node, i: Count, kicks: Errors | None) -> tuple:
+            moved, decision = with_floats(problem, point), take(decisions, i)
+            if variation is not None:
+                node = _varied(moved, node, decision.t1, i, variation)
+            step, segment = moved.attempt(node, decision.t1)
+            errors = None
+            if variation is not None:
+                step, errors = _judged(problem, step, segment, decision)
+            if kicks is not None:
+                step = dataclasses.replace(step, y=step.y + kicks[0])
+                segment = Segment(
+                    segment.t0, segment.t1, _Kicked(step.interpolant, kicks)
+                )
+            node = moved.arrive(node, step, segment, decision)
+            return moved.depart(node, decision), segment, errors
+
+        recurrence = cls(
+            start=lambda point: with_floats(problem, point).start(),
+            step=step,
+            queries=lambda point: with_floats(problem, point).ts,
+            emit=lambda segment, t: segment(t, problem.y0.dtype),
+            view=floats,
+        )
+        for direction in directions:
+            recurrence = recurrence._along(direction)
+        return recurrence
+
+    def _along(self, direction: Slot) -> "Recurrence":
+        """The recurrence whose outputs are the derivatives of this one's."""
+
+        def step(point: list[Array], carry: Dual, i: Count, kicks: Dual | None) -> tuple:
+            inner = lambda point, carry, kicks: self.step(point, carry, i, kicks)
+            both = push(inner, point, direction, carry, kicks or Dual(None, None))
+            return tuple(
+                Dual(*pair) for pair in zip(both.value, both.tangent, strict=True)
+            )
+
+        def tangent(fn: Callable) -> Callable:
+            return lambda *xs: push(lambda _, *xs: fn(*xs), (), [], *xs).tangent
+
+        return Recurrence(
+            start=lambda point: push(self.start, point, direction),
+            step=step,
+            queries=lambda point: push(self.queries, point, direction),
+            emit=tangent(self.emit),
+            view=tangent(self.view),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Course:
+    """The first `steps` steps of a `history`, which give `reached` outputs. Its tape may
+    be `stale`."""
+
+    history: History
+    steps: Count
+    reached: Count
+    stale: Flag | None = None
+
+    def covers(self, problem: Problem, i: Count, j: Count) -> Flag:
+        """Whether step `i` reaches the time of output `j`."""
+        return problem.covers(take(self.history.decisions, i), take(problem.ts, j))
+
+
+def map_states(fn: Callable[[Vector], Any], carry: PyTree) -> PyTree:
+    """`fn` of the state and of each of its tangents, in the shape of `carry`."""
+    is_node = lambda x: isinstance(x, Node)
+    return jax.tree.map(lambda node: fn(node.y), carry, is_leaf=is_node)
+
+
+def states(carry: PyTree) -> list[Vector]:
+    """The state, and then its tangents. That of the highest order is last."""
+    return jax.tree.leaves(map_states(lambda y: y, carry))
+
+
+def _varied(problem: Problem, node: Node, t1: Scalar, i: Count, how: Variation) -> Node:
+    # The signs alternate, so that the jitter does not add up.
+    node = problem.jittered(node, t1, jnp.where(how.jittered, 1 - 2 * (i & 1), 0))
+    if how.afresh is None or not floats(node.state):
+        return node
+    return jax.lax.cond(how.afresh, lambda: problem.initialised(node), lambda: node)
+
+
+def _judged(
+    problem: Problem, step: Step, segment: Segment, decision: Decision
+) -> tuple[Step, Errors]:
+    """A part of a split step may fail, and a step that is cut at once has no error."""
+    errors = problem.errors(step, segment)
+    if decision.cut is not None:
+        errors = jnp.where(decision.cut == segment.t0, 0, errors)
+    sound = jnp.where(step.ok, 1, jnp.nan).astype(step.y.dtype)
+    return dataclasses.replace(step, y=sound * step.y), errors
+
+
+class _Kicked(eqx.Module):
+    interpolant: Callable[[Scalar], Vector]
+    kicks: Errors
+
+    def __call__(self, theta: Scalar) -> Vector:
+        end, inside = self.kicks
+        return self.interpolant(theta) + theta * (end + 4 * (1 - theta) * inside)

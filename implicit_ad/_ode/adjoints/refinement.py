@@ -1,0 +1,222 @@
+"""Error control for a derivative: sweep, judge, and split the steps at fault.
+
+A sweep gives the derivative that was asked for, with an estimate of the error in each of
+its entries. If one is too large, a rehearsal finds how much of that is rounding noise,
+which no grid would cure. A third sweep finds the steps that cause the rest, those are
+split, and it all starts over. This is the loop of Moon,
+Szepessy, Tempone & Zouraris, Numer. Math. 96, 99 (2003). Each sweep is one call of the
+same code, so the program holds the step no more often for it.
+"""
+
+import abc
+import dataclasses
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ..._compile.batching import shared_max
+from ..._compile.devices import max_over_span
+from ..._compile.trees import put, select, take
+from ..._compile.unstable import unvmap_any
+from ..._core.derivatives import Slot
+from ..._core.vectors import Count, Flag, Scalar, Vector, all_finite
+from ..norms import SLACK, Groups, Sizes
+from ..problem import Problem
+from ..trajectory import History
+from .recurrence import Course
+from .splitting import split
+
+_MEASURE, _REHEARSE, _LOCATE, _DONE = range(4)
+# An estimate says little about a step that is far too long, so a round splits it at most
+# this often. The rounds can then shorten a step to the precision of its time.
+_MAX_PARTS, _MAX_ROUNDS = 16, 14
+# A derivative that is not finite may be that of unstable steps, or there may be none.
+_ROUNDS_IF_NOT_FINITE = 3
+# One sample of an entry's noise falls short by this factor once in 400 times.
+_NOISE_MARGIN = 256
+# An entry's size is to be trusted if its error is below this share of it.
+_TRUSTED = 0.01
+
+
+class Report(eqx.Module):
+    """A sweep's `results`. Each group of the entries that it judges has an `error`, the
+    error `allowed`, and a `size`. A `checksum` for each entry shows its noise."""
+
+    results: list[Array]
+    error: Sizes
+    allowed: Sizes
+    size: Sizes
+    checksum: Vector
+
+
+class Blame(eqx.Module):
+    """By how much each step misses the tolerance, and their `aggregate`: the mean or the
+    largest, whichever the sweep's error follows."""
+
+    misses: Float[Array, " steps"]
+    aggregate: Scalar
+
+    def put(self, course: Course, i: Count, miss: Scalar) -> tuple[Array, Scalar]:
+        """One grid serves all the tangents or cotangents of a batch."""
+        miss = shared_max(max_over_span(miss), course.steps)
+        row = jnp.where(i < course.steps, i, len(self.misses) - 1)
+        misses = put(self.misses, row, miss.astype(self.misses.dtype))
+        return misses, jnp.where((i < course.steps) & jnp.isfinite(miss), miss, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Focus:
+    """What a sweep is for. When it is `locating`, it blames the steps for the errors in
+    the groups that are `failing`, whose `size` is known unless it is zero. The value took
+    so many `steps`."""
+
+    rtol: Scalar
+    steps: Count
+    rehearsing: Flag
+    locating: Flag
+    failing: Array
+    size: Sizes
+    blame: Blame
+
+    def miss(self, error: Sizes, size_so_far: Sizes) -> Scalar:
+        ratio = error / (self.rtol * jnp.where(self.size > 0, self.size, size_so_far))
+        return jnp.where(self.failing & jnp.isfinite(ratio), ratio, 0).max()
+
+
+Outcome = tuple[Report, Blame | None, History]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep(abc.ABC):
+    """A derivative of `problem` at `point`, its floats, along each of `directions`."""
+
+    problem: Problem
+    point: list[Array]
+    directions: list[Slot]
+
+    @property
+    @abc.abstractmethod
+    def groups(self) -> Groups:
+        """Those of the entries that it judges."""
+
+    @abc.abstractmethod
+    def zeros(self) -> list[Array]:
+        """Like its results."""
+
+    @abc.abstractmethod
+    def run(self, course: Course, focus: Focus | None) -> Outcome:
+        """With no `focus`, nothing is judged, and the report holds only results."""
+
+
+class _State(eqx.Module):
+    """`full` says that the `steps` of `history` have used up their budget."""
+
+    phase: Count
+    rounds: Count
+    failed: Flag
+    full: Flag
+    steps: Count
+    history: History
+    misses: Float[Array, " steps"]
+    report: Report
+    noise: Sizes
+
+
+def refined(sweep: Sweep, course: Course, rtol: Scalar) -> tuple[Report, Flag]:
+    """The results on steps that bring them within `rtol`, and whether there are none."""
+    problem, groups, dtype = sweep.problem, sweep.groups, rtol.dtype
+
+    def once(carry: tuple[_State, Flag]) -> tuple[_State, Flag]:
+        old, stale = carry
+        steps = jnp.where(old.phase == _DONE, 0, old.steps)
+        focus = _focus(old, rtol, course.steps)
+        new, blame, history = sweep.run(
+            Course(old.history, steps, course.reached, stale), focus
+        )
+        report = select(old.phase == _MEASURE, new, old.report)
+        sample = _NOISE_MARGIN * groups.measure(new.checksum - report.checksum)
+        louder = focus.rehearsing & (sample > old.noise) & (sample < jnp.inf)
+        noise = jnp.where(louder, sample, old.noise)
+        assert blame is not None
+        state = dataclasses.replace(old, history=history, report=report, noise=noise)
+        return _proceed(problem, state, blame), jnp.array(True)
+
+    zero, no = jnp.zeros(len(groups), dtype), jnp.array(False)
+    start = _State(
+        phase=jnp.where(course.steps > 0, _MEASURE, _DONE).astype(jnp.int32),
+        rounds=jnp.int32(0),
+        failed=no,
+        full=no,
+        steps=course.steps,
+        history=course.history,
+        misses=jnp.zeros(problem.max_steps + 1, jnp.float32),
+        report=Report(
+            sweep.zeros(), zero, zero, zero, jnp.zeros(sum(groups.sizes), dtype)
+        ),
+        noise=zero,
+    )
+    unfinished = lambda carry: unvmap_any(carry[0].phase != _DONE)
+    end, _ = jax.lax.while_loop(unfinished, once, (start, no))
+    report = dataclasses.replace(end.report, allowed=end.report.allowed + end.noise)
+    return report, end.failed
+
+
+def _focus(state: _State, rtol: Scalar, steps: Count) -> Focus:
+    report = state.report
+    return Focus(
+        rtol=rtol,
+        steps=steps,
+        rehearsing=state.phase == _REHEARSE,
+        locating=state.phase == _LOCATE,
+        failing=~(report.error <= report.allowed + state.noise),
+        size=jnp.where(report.error < _TRUSTED * report.size, report.size, 0),
+        blame=Blame(state.misses, jnp.zeros_like(rtol)),
+    )
+
+
+def _proceed(problem: Problem, state: _State, blame: Blame) -> _State:
+    """What follows a sweep."""
+    report, phase, order = state.report, state.phase, problem.controller.order
+    excess = report.error / (report.allowed + state.noise)
+    own = max_over_span(jnp.where(excess > 1, excess, 0).max())
+    finite = jnp.stack([all_finite(x) for x in report.results]).all()
+    own = jnp.where(
+        finite, own, jnp.where(state.rounds < _ROUNDS_IF_NOT_FINITE, jnp.inf, 0)
+    )
+    miss = shared_max(own, state.steps)
+    # Halving every step cures a near miss for less than it costs to look for the cause.
+    halves = (phase == _MEASURE) & (state.rounds == 0) & (miss <= 2**order)
+    spent = (phase >= _REHEARSE) & (state.full | (state.rounds >= _MAX_ROUNDS))
+    done = (phase == _DONE) | (miss == 0) | spent
+    splits = ~done & (halves | (phase == _LOCATE))
+    parts = lambda i: jnp.where(
+        halves, 2, _parts(take(blame.misses, i), blame, miss, order)
+    )
+    steps = jnp.where(splits, state.steps, 0)
+    decisions, added, full = split(problem, state.history.decisions, steps, parts)
+    return dataclasses.replace(
+        state,
+        phase=jnp.where(done, _DONE, jnp.where(splits, _MEASURE, phase + 1)),
+        rounds=state.rounds + jnp.int32(splits),
+        failed=state.failed | (spent & (phase != _DONE) & (own > 0) & finite),
+        full=state.full | full,
+        steps=state.steps + added,
+        history=dataclasses.replace(state.history, decisions=decisions),
+        misses=blame.misses,
+    )
+
+
+def _parts(own: Array, blame: Blame, miss: Scalar, order: int) -> Count:
+    """Into how many parts to split a step with its `own` miss.
+
+    The blame only shares out the reduction that the derivative's `miss` calls for. A
+    stiff step's own can be far too large, where its errors cancel those of the next.
+    """
+    aim, own = SLACK * miss, own.astype(miss.dtype)
+    share = jnp.where(blame.aggregate > 0, own / blame.aggregate, 1)
+    reduction = jnp.clip(own, aim * share, aim * jnp.maximum(share, 1))
+    reduction = jnp.where(miss < jnp.inf, reduction, own)
+    parts = -jnp.floor(-(reduction ** (1 / order)))
+    return jnp.clip(parts, 1, _MAX_PARTS).astype(jnp.int32)

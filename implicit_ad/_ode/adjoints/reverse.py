@@ -1,0 +1,289 @@
+"""The reverse sweep: a gradient, judged by an estimate of its own error.
+
+A step's error `e` changes the loss by `w . e`, where `w` is the cotangent of a kick that
+is added to the step's result. So the gradient of the sum of those terms, with each `w`
+held, estimates the error in the gradient. It is pulled back beside the gradient, through
+the same linearisation. Judging each step by itself would not do: in a stiff problem,
+the errors of neighbouring steps are large and cancel.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from ..._compile.trees import floats, put, replace, rows_like, select, take, with_floats
+from ..._compile.unstable import unvmap_any, unvmap_max
+from ..._core.derivatives import Slot
+from ..._core.layout import Layout
+from ..._core.vectors import Count, Flag, Scalar, Vector, all_finite, dot
+from ..equation import finite_part
+from ..norms import JITTER, SLACK, Groups, Sizes
+from ..tape import Rewind, Tape, recall
+from .recurrence import Course, Recurrence, Variation, map_states, states
+from .refinement import Blame, Focus, Outcome, Report, Sweep
+
+Cotangent = list[Array]
+
+
+class _Bars(eqx.Module):
+    """The cotangents of the wanted inputs so far, and of the floats of the carry."""
+
+    inputs: Cotangent
+    carry: Cotangent
+
+
+class _Gauge(eqx.Module):
+    """The `errors` in the `_Bars`, and the sum of the `size` of each step's share of the
+    gradient. The carry's cotangent has had this `peak`, and this `recent` size."""
+
+    errors: _Bars
+    size: Sizes
+    peak: Cotangent
+    recent: Cotangent
+
+
+class _Outputs(eqx.Module):
+    """The last output that has yet to be pulled back, and the times' cotangents."""
+
+    j: Count
+    queries: Cotangent
+
+
+@dataclasses.dataclass(frozen=True)
+class ReverseSweep(Sweep):
+    """Its results are the gradient of `cotangent . outputs` in the `wanted` inputs."""
+
+    cotangent: Slot
+    wanted: tuple[int, ...]
+    checkpoints: int | None
+
+    @property
+    def groups(self) -> Groups:
+        return Groups(tuple(Layout.of(self._chosen).sizes))
+
+    def zeros(self) -> list[Array]:
+        return _zeros(self._chosen)
+
+    @property
+    def _chosen(self) -> list[Array]:
+        return [self.point[i] for i in self.wanted]
+
+    def _at(self, fn: Callable) -> Callable:
+        return lambda chosen, *xs: fn(replace(self.point, self.wanted, chosen), *xs)
+
+    def _flat(self, gradient: Cotangent) -> Vector:
+        return Layout.of(gradient).flatten(gradient).astype(self.problem.y0.dtype)
+
+    def run(self, course: Course, focus: Focus | None) -> Outcome:
+        steps_of = self.problem, course.history.decisions, self.directions
+        variation = focus and Variation(focus.rehearsing, focus.locating)
+        plain, varied = Recurrence.of(*steps_of), Recurrence.of(*steps_of, variation)
+        first, pull_start = _vjp(self._at(plain.start), self._chosen)
+        queries, pull_queries = _vjp(self._at(plain.queries), self._chosen)
+        last, pull_last = _vjp(plain.view, first)  # It is linear.
+        advance = lambda carry, i: plain.step(self.point, carry, i, None)[0]
+        steps = unvmap_max(course.steps)
+        kicks = focus and map_states(lambda y: rows_like(y, 2), first)
+
+        def body(done: Count, state: tuple) -> tuple:
+            i, (bars, outputs, rewind, judged) = steps - 1 - done, state
+            carry, rewind = recall(rewind, i, steps, advance)
+            step = self._at(
+                lambda point, carry, kicks: varied.step(point, carry, i, kicks)
+            )
+            (_, segment, _), pull = _vjp(step, self._chosen, carry, kicks)
+            emit = varied.emit, segment, queries
+            segment_bar, outputs = self._pull_outputs(course, i, *emit, outputs)
+            if focus is None:
+                new = _Bars(*pull([*bars.carry, *segment_bar])[:2])
+            else:
+                pulls = _pull_twice(pull, focus, carry, bars, segment_bar, judged[0])
+                new, judged = (
+                    pulls[0],
+                    self._judge(course, focus, i, carry, bars, *pulls, *judged),
+                )
+            new = _Bars(list(map(jnp.add, bars.inputs, new.inputs)), new.carry)
+            return select(i < course.steps, new, bars), outputs, rewind, judged
+
+        given = zip(self.cotangent[1:] or [None] * len(last), last, strict=True)
+        (carry_bar,) = pull_last(
+            [jnp.zeros_like(x) if c is None else c for c, x in given]
+        )
+        bars, size = (
+            _Bars(self.zeros(), carry_bar),
+            jnp.zeros(len(self.groups), self.problem.y0.dtype),
+        )
+        gauge = _Gauge(_zeros(bars), size, _zeros(carry_bar), _zeros(carry_bar))
+        rows = rows_like(take(floats(queries), 0), len(self.problem.ts) + 1)
+        start = bars, _Outputs(course.reached - 1, rows), self._rewind(course, first)
+        start = *start, focus and (gauge, focus.blame)
+        bars, outputs, rewind, judged = jax.lax.fori_loop(
+            jnp.int32(0), steps, body, start
+        )
+        history = course.history
+        history = dataclasses.replace(history, tape=history.tape and rewind.tape)
+        (from_times,) = pull_queries([x[:-1] for x in outputs.queries])
+        gradient = list(map(jnp.add, bars.inputs, from_times))
+        if focus is None:
+            gradient = list(map(jnp.add, gradient, *pull_start(bars.carry)))
+            return Report(gradient, size, size, size, size), None, history
+        report = self._report(focus, gradient, bars.carry, judged[0], pull_start)
+        return report, judged[1], history
+
+    def _rewind(self, course: Course, first: PyTree) -> Rewind:
+        if course.history.tape is not None:
+            return Rewind.of(course.history.tape, course.stale)
+        tape, yes = (
+            Tape.empty(first, self.problem.max_steps, self.checkpoints),
+            jnp.array(True),
+        )
+        return Rewind.of(tape.record(jnp.int32(0), first, yes), yes)
+
+    def _pull_outputs(
+        self,
+        course: Course,
+        i: Count,
+        emit: Callable,
+        segment: PyTree,
+        queries: PyTree,
+        outputs: _Outputs,
+    ) -> tuple[Cotangent, _Outputs]:
+        """The cotangent of step `i`'s segment, from those of its outputs."""
+        ys_bar, start = self.cotangent[0], (_zeros(floats(segment)), outputs)
+        if ys_bar is None:
+            return start
+
+        def owns(j: Count) -> Flag:
+            earlier = (i > 0) & course.covers(self.problem, jnp.maximum(i - 1, 0), j)
+            return (i < course.steps) & (j >= 0) & ~earlier
+
+        def pull_one(state: tuple) -> tuple:
+            due, segment_bar, j = state[0], state[1], state[2].j
+            more, query_bar = _vjp(emit, segment, take(queries, j))[1]([take(ys_bar, j)])
+            segment_bar = select(due, list(map(jnp.add, segment_bar, more)), segment_bar)
+            rows = put(state[2].queries, jnp.where(due, j, len(ys_bar)), query_bar)
+            j = jnp.where(due, j - 1, j)
+            return owns(j), segment_bar, _Outputs(j, rows)
+
+        more = lambda state: unvmap_any(state[0])
+        return jax.lax.while_loop(more, pull_one, (owns(outputs.j), *start))[1:]
+
+    def _judge(
+        self,
+        course: Course,
+        focus: Focus,
+        i: Count,
+        carry: PyTree,
+        before: _Bars,
+        share: _Bars,
+        error: _Bars,
+        old: _Gauge,
+        blame: Blame,
+    ) -> tuple[_Gauge, Blame]:
+        """The gauge after step `i`, which adds its `share` to the gradient."""
+        sizes = [
+            jnp.maximum(abs(a), abs(b))
+            for a, b in zip(before.carry, share.carry, strict=True)
+        ]
+        peak = list(map(jnp.maximum, old.peak, sizes))
+        recent = [
+            jnp.maximum(x / 2, size) for x, size in zip(old.recent, sizes, strict=True)
+        ]
+        size = old.size + self.groups.measure(self._flat(share.inputs))
+        miss = focus.miss(self.groups.measure(self._flat(error.inputs)), size)
+        miss = jnp.maximum(
+            miss, self._adjoint_miss(focus, carry, error.carry, recent, peak)
+        )
+        finite = lambda x: jnp.stack(list(map(all_finite, x))).all()
+        breaks = finite(before.carry) & ~finite(share.carry)
+        misses, miss = blame.put(course, i, jnp.where(breaks, jnp.inf, miss))
+        errors = _Bars(list(map(jnp.add, old.errors.inputs, error.inputs)), error.carry)
+        mean = blame.aggregate + miss / jnp.maximum(course.steps, 1).astype(miss.dtype)
+        new = _Gauge(errors, size, peak, recent)
+        return select(i < course.steps, new, old), Blame(misses, mean)
+
+    def _adjoint_miss(self, focus: Focus, carry: PyTree, *bars: Cotangent) -> Scalar:
+        """The error in the state's cotangent beside its recent size, where each entry
+        counts as the error allowed in the state."""
+        equation, worst = self.problem.equation, jnp.zeros_like(focus.rtol)
+        scale = equation.tolerance.scale(states(carry)[0])
+        for parts in zip(*(states(with_floats(carry, x)) for x in bars), strict=True):
+            error, recent, peak = (dot(abs(x), scale / scale.max()) for x in parts)
+            ratio = error / (focus.rtol * recent + equation.eps * peak)
+            worst = jnp.maximum(worst, finite_part(ratio))
+        return worst
+
+    def _report(
+        self,
+        focus: Focus,
+        gradient: Cotangent,
+        carry_bar: Cotangent,
+        gauge: _Gauge,
+        pull_start: Callable,
+    ) -> Report:
+        """An input of the start has no shares to add up. Its size is the recent one of
+        its cotangent, which may be passing through zero."""
+        stacked = jax.tree.map(
+            lambda *x: jnp.stack(x), carry_bar, gauge.errors.carry, gauge.recent
+        )
+        (pulled,) = jax.lax.map(pull_start, stacked)
+        share, error, recent = (take(pulled, k) for k in range(3))
+        gradient = list(map(jnp.add, gradient, share))
+        measure = lambda x: self.groups.measure(self._flat(x))
+        error = measure(list(map(jnp.add, gauge.errors.inputs, error)))
+        size = jnp.maximum(gauge.size + finite_part(measure(recent)), measure(gradient))
+        # An input may be less precise than the state.
+        eps = measure([jnp.full_like(x, jnp.finfo(x.dtype).eps) for x in gradient])
+        # Tolerances are local: each of the value's steps may add its error.
+        rtol = focus.rtol * (focus.steps.astype(size.dtype) + SLACK) + JITTER * eps
+        return Report(
+            gradient, finite_part(error), rtol * size, size, self._flat(gradient)
+        )
+
+
+def _pull_twice(
+    pull: Callable,
+    focus: Focus,
+    carry: PyTree,
+    bars: _Bars,
+    segment_bar: Cotangent,
+    gauge: _Gauge,
+) -> tuple[_Bars, _Bars]:
+    """A step's share of the gradient, and of its error. While locating, that is the
+    step's own error alone. What has decayed to a rounding error of its peak is lost."""
+
+    def above_rounding(x: Array, peak: Array) -> Array:
+        return jnp.where(abs(x) > jnp.finfo(x.dtype).eps * peak, x, 0)
+
+    earlier = list(map(above_rounding, gauge.errors.carry, gauge.peak))
+    earlier = [jnp.where(focus.locating, 0, x) for x in earlier]
+    peaks = [peak[None] for peak in states(with_floats(carry, gauge.peak))]
+
+    def trip(cotangent: Cotangent, _: None) -> tuple[Cotangent, _Bars]:
+        inputs_bar, carry_bar, weights = pull(cotangent)
+        weights = map(above_rounding, weights, peaks)
+        return [*earlier, *_zeros(segment_bar), *weights], _Bars(inputs_bar, carry_bar)
+
+    no_weights = [rows_like(peak[0], 2) for peak in peaks]
+    _, both = jax.lax.scan(trip, [*bars.carry, *segment_bar, *no_weights], length=2)
+    return take(both, 0), jax.tree.map(finite_part, take(both, 1))
+
+
+def _vjp(fn: Callable, *args: PyTree) -> tuple[PyTree, Callable]:
+    """`jax.vjp` where a cotangent is a list, with an entry for each float leaf."""
+
+    def on_floats(*leaves: list[Array]) -> tuple[list[Array], PyTree]:
+        out = fn(*map(with_floats, args, leaves))
+        return floats(out), out
+
+    _, pull, out = jax.vjp(on_floats, *map(floats, args), has_aux=True)
+    return out, pull
+
+
+def _zeros(tree: Any) -> Any:
+    return jax.tree.map(jnp.zeros_like, tree)

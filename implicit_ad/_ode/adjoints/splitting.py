@@ -1,0 +1,54 @@
+"""Splitting the steps of a solve into even parts. Its events and switches stay put."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from ..._compile.trees import put, select, take
+from ..._compile.unstable import unvmap_max
+from ..._core.vectors import Count, Flag, Scalar
+from ..controller import smallest_step
+from ..problem import Decision, Problem
+
+
+def split(
+    problem: Problem, decisions: Decision, steps: Count, parts: Callable[[Count], Count]
+) -> tuple[Decision, Count, Flag]:
+    """`decisions`, with step `i` of the first `steps` in `parts(i)`, or in as many as
+    `max_steps` allows. Also how many steps that adds, and whether the limit was met."""
+    count, zero, real = unvmap_max(steps), jnp.int32(0), problem.t0.dtype
+
+    def wish(decisions: Decision, i: Count) -> tuple[Decision, Scalar, Count]:
+        """A step, its start, and how many more it should become."""
+        row, before = take(decisions, i), take(decisions, jnp.maximum(i - 1, 0)).end
+        start = jnp.where(i > 0, before, problem.t0)
+        most = abs(row.end - start) / smallest_step(row.end)
+        granted = jnp.minimum(parts(i).astype(real), most).astype(jnp.int32)
+        return row, start, jnp.where(i < steps, jnp.maximum(granted - 1, 0), 0)
+
+    total = jax.lax.fori_loop(zero, count, lambda i, n: n + wish(decisions, i)[2], zero)
+    room = problem.max_steps - steps
+    share = jnp.minimum(room.astype(real) / jnp.maximum(total, 1).astype(real), 1)
+    added = lambda wished: jnp.minimum(
+        (share * wished.astype(real)).astype(room.dtype), room
+    )
+
+    def expand(done: Count, carry: tuple[Decision, Count]) -> tuple[Decision, Count]:
+        """The last step first, so that none is overwritten before it is read."""
+        i, (decisions, wished) = count - 1 - done, carry
+        row, start, more = wish(decisions, i)
+        first, last = i + added(wished - more), i + added(wished)
+        n = jnp.where(i < steps, last - first + 1, 0)
+
+        def write(k: Count, decisions: Decision) -> Decision:
+            end = start + (row.end - start) * (k + 1).astype(real) / n.astype(real)
+            own = dataclasses.replace(row, t1=jnp.where(n > 1, row.end, row.t1))
+            part = select(k + 1 < n, row.passing(end), own)
+            return put(decisions, jnp.where(k < n, first + k, problem.max_steps), part)
+
+        return jax.lax.fori_loop(zero, unvmap_max(n), write, decisions), wished - more
+
+    decisions, _ = jax.lax.fori_loop(zero, count, expand, (decisions, total))
+    return decisions, added(total), total > room

@@ -1,0 +1,1 @@
+"""Discontinuities inside a field: finding them, freezing them and locating them."""

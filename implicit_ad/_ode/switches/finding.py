@@ -1,0 +1,109 @@
+"""Finding a field's switches in its jaxpr."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from ..._compile.jaxprs import equations, fingerprint
+from ..._compile.tracing import Program
+from ..._compile.unstable import Literal
+from .continuity import Value, is_continuous
+from .kinds import Kind, bodies, is_real, kind_of
+
+_REPEATING = "sin", "cos", "tan", "rem", "floor", "ceil", "round"
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """One operation with `size` switches. `path` numbers the equations, and the bodies,
+    that lead to it. It is `timed` if it reads the time alone, and has a last change."""
+
+    path: tuple[int, ...]
+    size: int
+    kind: Kind
+    jump: bool
+    timed: bool
+
+
+def find_sites(program: Program) -> tuple[Site, ...]:
+    """The switches of `program(*consts, t, y)` that can change along a solution."""
+    if not any(map(kind_of, equations(program.jaxpr))):
+        return ()
+    graph = _Graph()
+    known = lambda v: graph.number(program.numbers[v]) if v in program.numbers else None
+    consts = [known(v) or graph.add(Value()) for v in program.jaxpr.invars[:-2]]
+    state = [graph.add(Value(moves=True, reads=frozenset(name))) for name in "ty"]
+    outputs = graph.call(program.jaxpr, consts + state, ())
+    order = _needed(list(graph.values.values()), outputs)
+    sites = []
+    for path, size, kind, value in graph.switches:
+        if size and value in order:
+            jump = not (kind.continuous or is_continuous(value, kind, order, outputs))
+            sites.append(Site(path, size, kind, jump, value.reads == {"t"}))
+    return tuple(sites)
+
+
+class _Graph:
+    def __init__(self) -> None:
+        self.values: dict[Any, Value] = {}
+        self.switches: list[tuple[tuple[int, ...], int, Kind, Value]] = []
+
+    def add(self, value: Value, key: Any = None) -> Value:
+        return self.values.setdefault(value if key is None else key, value)
+
+    def number(self, x: Any) -> Value:
+        if np.ndim(x) or np.iscomplexobj(x):
+            return self.add(Value())
+        return self.add(Value("number", params=float(x)), float(x))
+
+    def call(self, closed: Any, inputs: list[Value], path: tuple) -> list[Value]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        known = {v: self.add(Value()) for v in jaxpr.constvars}
+        known.update(zip(jaxpr.invars, inputs, strict=True))
+        read = lambda v: self.number(v.val) if isinstance(v, Literal) else known[v]
+        for i, eqn in enumerate(jaxpr.eqns):
+            outputs = self._apply(eqn, list(map(read, eqn.invars)), (*path, i))
+            known.update(zip(eqn.outvars, outputs, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def _apply(self, eqn: Any, inputs: list[Value], path: tuple) -> list[Value]:
+        name, kind, code = eqn.primitive.name, kind_of(eqn), bodies(eqn)
+        if name == "cond":
+            index, *rest = inputs
+            branches = [self.call(body, rest, (*path, k)) for k, body in enumerate(code)]
+            choose = lambda *xs: self._node("select_n", (index, *xs), {}, True, ())
+            return list(map(choose, *branches))
+        if code:
+            return self.call(code[0], inputs, (*path, 0))
+        constant = kind is not None and not (kind.continuous or name == "rem")
+        key = id(eqn) if any(equations([*eqn.params.values()])) else None
+        key = key or fingerprint(list(eqn.params.items()))
+        outputs = [
+            self._node(name, tuple(inputs), eqn.params, is_smooth, (key, k))
+            for k, v in enumerate(eqn.outvars)
+            for is_smooth in [not constant and _is_inexact(v)]
+        ]
+        if kind is not None and any(x.moves for x in inputs):
+            self.switches.append((path, eqn.outvars[0].aval.size, kind, outputs[0]))
+        return outputs
+
+    def _node(self, name: str, inputs: tuple, params: Any, smooth: bool, key: Any) -> Any:
+        reads = frozenset[str]().union(*(x.reads for x in inputs))
+        reads |= {"repeats"} if reads and name in _REPEATING else set()
+        moves = smooth and any(x.moves for x in inputs)
+        return self.add(Value(name, inputs, params, moves, reads), (name, inputs, key))
+
+
+def _is_inexact(variable: Any) -> bool:
+    dtype = getattr(variable.aval, "dtype", None)
+    return is_real(variable) or getattr(dtype, "kind", "") == "c"
+
+
+def _needed(values: list[Value], outputs: list[Value]) -> dict[Value, None]:
+    """The values on which the outputs depend, in order."""
+    needed = set(outputs)
+    for value in reversed(values):
+        if value in needed:
+            needed.update(value.inputs)
+    return dict.fromkeys(value for value in values if value in needed)

@@ -1,0 +1,60 @@
+"""What a solve leaves behind."""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._compile.trees import put, rows_like
+from .._core.tolerance import Tolerance
+from .._core.vectors import Count, Flag
+from .problem import Decision, Node, Problem
+from .segment import Segment
+from .tape import Tape
+
+
+class Stats(eqx.Module):
+    """What happened in a solve. `reached` counts the outputs that it gave."""
+
+    code: Count
+    steps: Count
+    attempts: Count
+    evaluations: Count
+    factorisations: Count
+    reached: Count
+    firings: Count
+    ended_by: Count
+
+    @classmethod
+    def start(cls, code: Count) -> "Stats":
+        zero = jnp.int32(0)
+        return cls(code, zero, zero, zero + 1, zero, zero, zero, zero - 1)
+
+
+class History(eqx.Module):
+    """What a derivative needs to retrace the steps. Only a first derivative in reverse
+    mode needs the `tape`."""
+
+    decisions: Decision
+    tape: Tape | None
+
+    @classmethod
+    def empty(cls, problem: Problem, node: Node, tape: Tape | None) -> "History":
+        return cls(rows_like(problem.undecided(node), problem.max_steps + 1), tape)
+
+    def record(self, i: Count, node: Node, decision: Decision, wanted: Flag) -> "History":
+        """A rejected step's row is overwritten, or lies beyond the last."""
+        row = jnp.where(wanted, i, len(self.decisions.t1) - 1)
+        tape = self.tape and self.tape.record(i, node, wanted)
+        return History(put(self.decisions, row, decision), tape)
+
+
+class Trajectory(eqx.Module):
+    """A solve's outputs `ys`, its last node and, if it is dense, its stacked segments.
+    Its `tolerance` is in the units that it found."""
+
+    ys: Float[Array, "times n"]
+    last: Node
+    segments: Segment | None
+    stats: Stats
+    tolerance: Tolerance
+    history: History | None
