@@ -4,6 +4,7 @@ from ._compile.custom_jvp import fixed_custom_jvp
 from ._core.solution import Solution
 from ._diagnostics.adjoints import compare_adjoints
 from ._diagnostics.taylor import check_derivatives
+from ._diagnostics.tolerances import check_tolerances
 from ._diagnostics.uncertainty import uncertainty
 from ._implicit import implicit_jvp
 from ._layers import FixedPoint, LeastSquares, Minimise, ODESolve, ODEStep, RootFind
@@ -71,6 +72,7 @@ __all__ = [
     "Tsit5",
     "UnrolledAdjoint",
     "check_derivatives",
+    "check_tolerances",
     "compare_adjoints",
     "fixed_custom_jvp",
     "fixed_point",
