@@ -17,6 +17,7 @@ WORKLOADS = [
     "stiff.py",
     "stiff_batch.py",
     "work_precision.py",
+    "relu.py",
     "roots.py",
     "equilibrium.py layer",
     "pde.py bratu",

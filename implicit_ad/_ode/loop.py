@@ -200,6 +200,7 @@ class _Loop:
             )
 
         if units is not None:
+            assert tolerance.ceiling is not None
             lax = relative(error, tolerance.ceiling)
             units, error = units.without_noise(error, tolerance.ceiling)
         own = relative(error, tolerance.atol)

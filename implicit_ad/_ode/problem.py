@@ -203,9 +203,9 @@ class Problem(eqx.Module):
 
             def gap(t: Scalar) -> Scalar:
                 at = equation.read(t, segment(t, node.y.dtype)).argument
-                return jnp.where(
-                    decision.rooted, take(at, decision.switch), t - segment.t0
-                )  # type: ignore[arg-type]
+                assert decision.rooted is not None
+                at = take(at, decision.switch)
+                return jnp.where(decision.rooted, at, t - segment.t0)
 
             t = as_root(decision.end, gap, Elimination(stepper=True))
             return dataclasses.replace(node, t=t, y=segment(t, node.y.dtype))

@@ -103,9 +103,9 @@ def recall(
         target = jnp.where(position == target, position + leap, target)
         position, state = position + 1, step(state, position)
         tape = old.tape if stale is None else old.tape.record(position, state, stale)
-        stack = put((old.states, old.positions), old.depth, (state, position))
+        states, positions = put((old.states, old.positions), old.depth, (state, position))
         keep = (position == target) & (old.depth < spare) & ~filling
-        new = Rewind(tape, stale, *stack, jnp.int32(keep) + old.depth)
+        new = Rewind(tape, stale, states, positions, jnp.int32(keep) + old.depth)
         return position, target, state, new
 
     start = position, position, state, dataclasses.replace(rewind, depth=depth)

@@ -40,8 +40,8 @@ class Trial(eqx.Module):
         equation = problem.equation_after(node.t, node.modes)
         armed = (node.t != problem.ts[-1]) & wanted
         rtol = equation.tolerance.rtol
-        crossing = events and events.look(problem.events, segment, rtol, armed)
-        flip = switches and switches.look(equation, segment, armed)
+        crossing = events.look(problem.events, segment, rtol, armed) if events else None
+        flip = switches.look(equation, segment, armed) if switches else None
         if events and crossing and flip:
             # Of the two at one time, the event is first: the flip may stop the motion.
             lead = problem.direction * (crossing.t - flip.t)
@@ -51,15 +51,16 @@ class Trial(eqx.Module):
             cut = events.cut_short(problem.events, crossing, flip.t, y)
             crossing = select(flips, cut, crossing)
         first = crossing or flip
-        decision = Decision(t1, first and first.t, crossing and crossing.index)
+        end, event = first.t if first else None, crossing.index if crossing else None
+        decision = Decision(t1, end, event)
         if flip is not None:
             decision = dataclasses.replace(
                 decision, switch=flip.index, rooted=flip.rooted
             )
         arrived = problem.arrive(node, step, segment, decision)
         if flip is not None:
-            at = dataclasses.replace(flip, t=decision.end), segment, arrived.y
-            choose = lambda: next_modes(equation, problem.moving, *at)
+            at, y = dataclasses.replace(flip, t=(crossing or flip).t), arrived.y
+            choose = lambda: next_modes(equation, problem.moving, at, segment, y)
             modes = when(problem.restarts(arrived.t, decision), choose, node.modes)
             decision = dataclasses.replace(decision, modes=modes)
         return cls(

@@ -44,10 +44,8 @@ class ForwardSweep(Sweep):
         return [ys, *floats(blank(self.problem.start))]
 
     def run(self, course: Course, focus: Focus | None) -> Outcome:
-        decisions, variation = (
-            course.history.decisions,
-            focus and Variation(focus.rehearsing),
-        )
+        decisions = course.history.decisions
+        variation = Variation(focus.rehearsing) if focus else None
         recurrence = Recurrence.of(self.problem, decisions, self.directions, variation)
         queries, carry = recurrence.queries(self.point), recurrence.start(self.point)
         count = len(self.problem.ts)

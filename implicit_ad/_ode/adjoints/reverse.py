@@ -81,7 +81,7 @@ class ReverseSweep(Sweep):
 
     def run(self, course: Course, focus: Focus | None) -> Outcome:
         steps_of = self.problem, course.history.decisions, self.directions
-        variation = focus and Variation(focus.rehearsing, focus.locating)
+        variation = Variation(focus.rehearsing, focus.locating) if focus else None
         plain, varied = Recurrence.of(*steps_of), Recurrence.of(*steps_of, variation)
         first, pull_start = _vjp(self._at(plain.start), self._chosen)
         queries, pull_queries = _vjp(self._at(plain.queries), self._chosen)
@@ -120,8 +120,8 @@ class ReverseSweep(Sweep):
         )
         gauge = _Gauge(_zeros(bars), size, _zeros(carry_bar), _zeros(carry_bar))
         rows = rows_like(take(floats(queries), 0), len(self.problem.ts) + 1)
-        start = bars, _Outputs(course.reached - 1, rows), self._rewind(course, first)
-        start = *start, focus and (gauge, focus.blame)
+        outputs, rewind = _Outputs(course.reached - 1, rows), self._rewind(course, first)
+        start = bars, outputs, rewind, focus and (gauge, focus.blame)
         bars, outputs, rewind, judged = jax.lax.fori_loop(
             jnp.int32(0), steps, body, start
         )

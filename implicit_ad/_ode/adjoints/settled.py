@@ -56,20 +56,20 @@ class _Settled(Derivatives):
     ) -> tuple:
         def window(retraced: Retraced) -> tuple:
             def gradient(rows: Array) -> tuple:
-                at = floats(retraced.problem), directions, [rows], wanted
-                sweep = retraced.sweep(*at)
+                at = floats(retraced.problem)
+                sweep = retraced.sweep(at, directions, [rows], wanted)
                 report, code = retraced.judged(sweep)
                 return report.results, sweep.groups.spread(report.allowed), code
 
+            (weights,) = cotangent
+            assert weights is not None
             # The same cotangent, at the window's start and at its end.
             rows = jnp.eye(2, dtype=weights.dtype)[:, :, None] * weights[None, None]
             both, allowed, codes = jax.vmap(gradient)(rows)
-            change = [late - early for early, late in both]
-            change = abs(Layout.of(change).flatten(change)).astype(allowed.dtype)
+            moves = [late - early for early, late in both]
+            change = abs(Layout.of(moves).flatten(moves)).astype(allowed.dtype)
             return [late for _, late in both], change > allowed.max(axis=0), codes.max()
 
-        (weights,) = cotangent
-        assert weights is not None
         return self._wait(window, point, [jnp.zeros_like(point[i]) for i in wanted])
 
     def _wait(self, window: Callable, point: list[Array], zeros: list[Array]) -> tuple:

@@ -77,8 +77,8 @@ class _Graph:
         if code:
             return self.call(code[0], inputs, (*path, 0))
         constant = kind is not None and not (kind.continuous or name == "rem")
-        key = id(eqn) if any(equations([*eqn.params.values()])) else None
-        key = key or fingerprint(list(eqn.params.items()))
+        holds_code = any(equations([*eqn.params.values()]))
+        key = id(eqn) if holds_code else fingerprint(list(eqn.params.items()))
         outputs = [
             self._node(name, tuple(inputs), eqn.params, is_smooth, (key, k))
             for k, v in enumerate(eqn.outvars)

@@ -31,13 +31,13 @@ def _difference(a: Array, b: Array) -> Array:
     return jax.lax.sub(a, b)
 
 
-def _by_sign(mode: Array, above: Array, below: Array, tied: Array) -> Array:
-    return jnp.where(mode > 0, above, jnp.where(mode < 0, below, tied))
-
-
 def _kink(argument: Callable, sides: Callable) -> Kind:
     mode = lambda out, *xs: jnp.sign(argument(*xs))
-    frozen = lambda mode, out, *xs: _by_sign(mode, *sides(*xs), out)
+
+    def frozen(mode: Array, out: Array, *xs: Array) -> Array:
+        above, below = sides(*xs)
+        return jnp.where(mode > 0, above, jnp.where(mode < 0, below, out))
+
     return Kind(argument, mode, frozen, continuous=True)
 
 

@@ -57,8 +57,9 @@ class SwitchState(eqx.Module):
         samples, eps = sample(even_times(segment.t0, segment.t1)), equation.eps
         values = jnp.where(jnp.isfinite(samples.value), samples.value, 0)
         peak = jnp.maximum(self.peak, abs(values).max(axis=0))
-        start = samples, equation.modes, 16 * eps * peak
-        found = first_crossing(sample, jnp.not_equal, segment, *start)
+        modes, noise = equation.modes, 16 * eps * peak
+        assert modes is not None
+        found = first_crossing(sample, jnp.not_equal, segment, samples, modes, noise)
         index, elapsed = jnp.argmax(found.hit), abs(found.high - segment.t0)
         at_once = (found.low == segment.t0) & found.hit.any()
         x, gap = values[:, index], samples.distance[0, index]
@@ -94,8 +95,8 @@ def next_modes(
     near, flips = _near(equation, flip.peak), flip.index >= 0
     together = flips & _share_boundary(equation, moving, flip, y)
     later = flip.t + equation.eps**0.5 * (segment.t1 - segment.t0)
-    point = select(flips, (later, segment(later, y.dtype)), (flip.t, y))
-    return equation.read(*point, jnp.where(together, -1, near)).used
+    t, y = select(flips, (later, segment(later, y.dtype)), (flip.t, y))
+    return equation.read(t, y, jnp.where(together, -1, near)).used
 
 
 def _near(equation: Equation, peak: Values) -> Values:
