@@ -15,8 +15,9 @@ from ._compile.custom_jvp import fixed_custom_jvp
 from ._compile.sharding import on_any_mesh
 from ._compile.tracing import Traced, trace
 from ._compile.trees import partial_jvp, stop_gradient, without_zeros
-from ._core.failure import OnFailure, differentiate_if, raise_on
+from ._core.failure import OnFailure, raise_on
 from ._core.layout import Layout, as_arrays
+from ._core.masking import differentiate_if
 from ._core.results import Code, first_failure
 from ._core.reverse_rules import with_forward_mode
 from ._core.vectors import Flag, Vector, everywhere

@@ -1,5 +1,6 @@
 """Reading, comparing and rewriting jaxprs."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -54,6 +55,20 @@ def with_code(eqn: Any, change: Callable[[Jaxpr], Jaxpr]) -> Any:
     return eqn.replace(params=eqn.params | code) if code else eqn
 
 
+def interpret(
+    closed: Any, inputs: list, apply: Callable, constant: Callable = lambda x: x
+) -> list:
+    """The outputs of a jaxpr whose equation `i` gives `apply(i, eqn, its inputs)`."""
+    jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    variables = [*jaxpr.constvars, *jaxpr.invars]
+    values = dict(zip(variables, [*map(constant, consts), *inputs], strict=True))
+    read = lambda v: constant(v.val) if isinstance(v, Literal) else values[v]
+    for i, eqn in enumerate(jaxpr.eqns):
+        results = apply(i, eqn, list(map(read, eqn.invars)))
+        values.update(zip(eqn.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
 def as_function(eqn: Any) -> Callable[[list], list]:
     """What an equation computes, from a list of its inputs."""
 
@@ -71,9 +86,9 @@ def calling(eqn: Any, fn: Callable[[list], list]) -> Any:
     return eqn.replace(primitive=new.primitive, params=new.params)
 
 
+@dataclasses.dataclass(frozen=True)
 class ByIdentity:
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    value: Any
 
     def __hash__(self) -> int:
         return id(self.value)

@@ -6,7 +6,7 @@ import jax
 from jaxtyping import Array
 
 from .devices import Explicit, retype_p
-from .jaxprs import as_function, has_code, rewrite
+from .jaxprs import as_function, has_code, interpret, rewrite
 from .unstable import Jaxpr, Literal, eval_jaxpr, varying_axes, with_inputs
 
 
@@ -41,28 +41,22 @@ def run_plain(closed: Any, boundary: Explicit, *inputs: Array) -> list[Array]:
     Its types say that each array is whole. Under an outer `vmap` they would say so of
     the batch too, and gather it.
     """
-    jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
-    read = lambda v: v.val if isinstance(v, Literal) else values[v]
-    for eqn in jaxpr.eqns:
-        operands = [read(v) for v in eqn.invars]
+
+    def apply(_: int, eqn: Any, operands: list) -> list:
         if eqn.primitive.name == "jit":
-            results = run_plain(eqn.params["jaxpr"], boundary, *operands)
-        elif eqn.primitive.name == "reshard":
-            results = operands
-        elif has_code(list(eqn.params.values())):
-            results = _run_typed(jaxpr, eqn, boundary, values)
-        else:
+            return run_plain(eqn.params["jaxpr"], boundary, *operands)
+        if eqn.primitive.name == "reshard":
+            return operands
+        if not has_code(list(eqn.params.values())):
             plain = {k: None for k in eqn.params if k.endswith("sharding")}
-            results = as_function(eqn.replace(params=eqn.params | plain))(operands)
-        values.update(zip(eqn.outvars, results, strict=True))
-    return [read(v) for v in jaxpr.outvars]
+            return as_function(eqn.replace(params=eqn.params | plain))(operands)
+        pairs = zip(eqn.invars, map(jax.numpy.asarray, operands), strict=True)
+        typed = {v: boundary.to_typed(x) for v, x in pairs if not isinstance(v, Literal)}
+        alone = with_inputs(
+            getattr(closed, "jaxpr", closed), [*typed], [eqn], eqn.outvars
+        )
+        with boundary.context(plain=False):
+            results = eval_jaxpr(alone, (), *typed.values())
+        return [boundary.to_plain(x) for x in results]
 
-
-def _run_typed(jaxpr: Jaxpr, eqn: Any, boundary: Explicit, values: dict) -> list[Array]:
-    variables = list(dict.fromkeys(v for v in eqn.invars if not isinstance(v, Literal)))
-    alone = with_inputs(jaxpr, variables, [eqn], eqn.outvars)
-    typed = [boundary.to_typed(jax.numpy.asarray(values[v])) for v in variables]
-    with boundary.context(plain=False):
-        results = eval_jaxpr(alone, (), *typed)
-    return [boundary.to_plain(x) for x in results]
+    return interpret(closed, list(inputs), apply)

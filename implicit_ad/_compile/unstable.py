@@ -13,7 +13,6 @@ from jax.extend.core import (
     Literal,
     Primitive,
     Var,
-    jaxprs_in_params,
     set_current_trace,
     take_current_trace,
 )

@@ -1,7 +1,6 @@
 """What a failed solve does: raise, or give a NaN derivative that can be masked."""
 
 import enum
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -10,11 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
 from .._compile.context import quiet
-from .._compile.trees import is_inexact, is_tracer, stop_gradient
-from .._compile.unstable import unvmap_any
-from .masking import borrow, undefined_derivative
+from .._compile.trees import is_inexact, is_tracer
 from .results import Code
-from .vectors import Flag
 
 
 class OnFailure(enum.Enum):
@@ -65,20 +61,3 @@ def _one_unless(code: Int[Array, ""]) -> Array:
     """It raises or, where Equinox is set not to, is NaN."""
     messages = [c.message for c in Code]
     return eqx.branched_error_if(jnp.float32(1), code != Code.success, code, messages)
-
-
-def differentiate_if(ok: Flag, fn: Callable, inputs: PyTree, fallback: PyTree) -> PyTree:
-    """`fn(inputs)` if `ok`, and otherwise `fallback` with a NaN derivative.
-
-    At every order that NaN times a zero cotangent is zero, whatever `fn` does at the
-    failed inputs. So a masked member of a batch adds nothing to a shared gradient.
-    """
-    arrays, static = eqx.partition(inputs, eqx.is_array)
-    # One flag for the whole batch: a flag per member would make a copy of each shared
-    # parameter's cotangent for every member. Failed members borrow a sound point.
-    any_ok = unvmap_any(ok)
-    gate = lambda x: jnp.where(any_ok, x, stop_gradient(x)) if is_inexact(x) else x
-    out = fn(eqx.combine(borrow(ok, jax.tree.map(gate, arrays)), static))
-    pick = lambda x, y: jnp.where(ok, x, y) if eqx.is_array(x) else x
-    out = jax.tree.map(pick, out, stop_gradient(fallback))
-    return undefined_derivative(~ok, arrays, out)

@@ -1,85 +1,63 @@
 """Derivatives that are NaN when they are used, and exactly zero when they are not."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, PyTree
 
-from .._compile.custom_jvp import fixed_custom_jvp
-from .._compile.trees import floats, is_inexact, is_key, without_zeros
-from .._compile.unstable import ShapedArray, ad, batching, primitive
+from .._compile.trees import floats, is_inexact, is_key, stop_gradient, with_floats
+from .._compile.unstable import primitive, unvmap_any
+from .derivatives import Derivatives, attach
+from .failure import OnFailure
+from .layout import Layout
 from .vectors import Flag
+
+
+def differentiate_if(ok: Flag, fn: Callable, inputs: PyTree, fallback: PyTree) -> PyTree:
+    """`fn(inputs)` if `ok`, and otherwise `fallback` with a NaN derivative.
+
+    At every order that NaN times a zero cotangent is zero, whatever `fn` does at the
+    failed inputs. So a masked member of a batch adds nothing to a shared gradient.
+    """
+    arrays, static = eqx.partition(inputs, eqx.is_array)
+    # One flag for the whole batch: a flag per member would make a copy of each shared
+    # parameter's cotangent for every member. Failed members borrow a sound point.
+    any_ok = unvmap_any(ok)
+    gate = lambda x: jnp.where(any_ok, x, stop_gradient(x)) if is_inexact(x) else x
+    out = fn(eqx.combine(borrow(ok, jax.tree.map(gate, arrays)), static))
+    pick = lambda x, y: jnp.where(ok, x, y) if eqx.is_array(x) else x
+    out = jax.tree.map(pick, out, stop_gradient(fallback))
+    return undefined_derivative(~ok, arrays, out)
 
 
 def undefined_derivative(failed: Flag, inputs: PyTree, outputs: PyTree) -> PyTree:
     """`outputs`, whose every derivative in `inputs` is NaN if `failed`."""
-    # One at a time first, so that an input which a batch shares is never broadcast.
-    zero = _unknown_function(*map(_unknown_function, floats(inputs)))
-    add = lambda x: x + taint(failed, [zero], x) if is_inexact(x) else x
-    return jax.tree.map(add, outputs)
+
+    def zeros(failed: Flag, point: list[Array], like: list[Array]) -> list[Array]:
+        rules = _Undefined(OnFailure.FLAG, failed, Layout.of(like))
+        return attach(rules, point, rules.zeros())
+
+    # Through scalars, so that an input which a batch shares is never broadcast.
+    scalar, old = [jnp.float32(0)], floats(outputs)
+    links = [zeros(jnp.array(True), [x], scalar)[0] for x in floats(inputs)]
+    return with_floats(outputs, list(map(jnp.add, old, zeros(failed, links, old))))
 
 
-@fixed_custom_jvp
-def _unknown_function(*inputs: Array) -> Array:
-    """Zero, with NaN derivatives of every order."""
-    return jnp.zeros((), jnp.float32)
+class _Undefined(Derivatives):
+    failed: Flag
+    outputs: Layout = eqx.field(static=True)
 
+    def zeros(self) -> list[Array]:
+        return list(map(jnp.zeros, self.outputs.shapes, self.outputs.dtypes))
 
-@functools.partial(_unknown_function.defjvp, symbolic_zeros=True)
-def _unknown_function_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    zero = _unknown_function(*primals)
-    moving = [t for t in without_zeros(tangents) if t is not None]
-    terms = [taint(np.True_, [1 + zero, t], zero) for t in moving]
-    return zero, functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(zero)
+    def forward(self, point: list[Array], directions: Any) -> tuple:
+        return self.zeros(), jnp.int32(self.failed)
 
-
-def taint(failed: Any, factors: Sequence[Array], like: Any) -> Array:
-    """An array shaped as `like`: NaN if `failed`, unless a factor is all zeros.
-
-    This is an unknown multilinear function of the factors, with `0 * NaN = 0`. If
-    `failed` has axes, they are batch axes that lead every other array.
-    """
-    return _taint_p.bind(failed, *factors, shape=like.shape, dtype=like.dtype)
-
-
-def _taint(failed: Array, *factors: Array, shape: tuple, dtype: np.dtype) -> Array:
-    rank = jnp.ndim(failed)
-    for factor in factors:
-        failed &= jnp.any(factor != 0, axis=range(rank, jnp.ndim(factor)))
-    value = jnp.where(failed, jnp.nan, 0).astype(dtype)
-    return jax.lax.broadcast_in_dim(value, shape, range(rank))
-
-
-def _taint_jvp(primals: Sequence, tangents: Sequence, **params: Any) -> tuple:
-    terms = [
-        _taint_p.bind(*primals[:i], t, *primals[i + 1 :], **params)
-        for i, t in enumerate(tangents)
-        if not isinstance(t, ad.Zero)
-    ]
-    return _taint_p.bind(*primals, **params), functools.reduce(jnp.add, terms)
-
-
-def _taint_transpose(cotangent: Any, failed: Array, *factors: Any, **_: Any) -> list:
-    known = [x for x in factors if not ad.is_undefined_primal(x)]
-    wanted = lambda x: ad.is_undefined_primal(x) and not isinstance(cotangent, ad.Zero)
-    pulled = lambda x: taint(failed, [cotangent, *known], x.aval)
-    return [None] + [pulled(x) if wanted(x) else None for x in factors]
-
-
-def _taint_batch(args: Sequence, axes: Sequence, *, shape: tuple, dtype: Any) -> tuple:
-    pairs = list(zip(args, axes, strict=True))
-    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
-    args = [batching.bdim_at_front(x, axis, size) for x, axis in pairs]
-    return _taint_p.bind(*args, shape=(size, *shape), dtype=dtype), 0
-
-
-_taint_type = lambda *_, shape, dtype: ShapedArray(shape, dtype)
-_taint_rules = _taint_jvp, _taint_transpose, _taint_batch
-_taint_p = primitive("taint", _taint, _taint_type, *_taint_rules, many=False)
+    def reverse(self, point: list[Array], _: Any, __: Any, wanted: tuple) -> tuple:
+        return [jnp.zeros_like(point[i]) for i in wanted], jnp.int32(self.failed)
 
 
 def borrow(ok: Flag, tree: PyTree) -> PyTree:

@@ -14,7 +14,8 @@ from jaxtyping import Array, PyTree
 from .._compile.calls import in_groups, one_kernel, unless_many
 from .._compile.context import cannot_tighten, step_limit
 from .._compile.trees import stop_gradient, when
-from .._core.failure import OnFailure, differentiate_if
+from .._core.failure import OnFailure
+from .._core.masking import differentiate_if
 from .._core.mistakes import require, wrong_kind
 from .._core.results import Code, Result
 from .._core.solution import Label, Solution

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
 from .._compile.trees import stop_gradient
-from .._core.failure import OnFailure, differentiate_if
+from .._core.failure import OnFailure
 from .._core.layout import Layout
+from .._core.masking import differentiate_if
 from .._core.results import Code, Result, first_failure
 from .._core.solution import Label, Solution
 from .._core.vectors import Scalar, Vector, all_finite

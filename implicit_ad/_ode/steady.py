@@ -10,8 +10,9 @@ from jaxtyping import PyTree
 
 from .._compile.sharding import on_any_mesh
 from .._compile.trees import stop_gradient
-from .._core.failure import OnFailure, differentiate_if
+from .._core.failure import OnFailure
 from .._core.layout import Layout
+from .._core.masking import differentiate_if
 from .._core.results import Code, Result
 from .._core.solution import Solution
 from .._core.vectors import Flag, Scalar, Vector, max_norm, noise

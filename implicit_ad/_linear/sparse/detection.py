@@ -14,10 +14,10 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from ..._compile.jaxprs import as_function
+from ..._compile.jaxprs import as_function, interpret
 from ..._compile.tracing import trace
 from ..._compile.trees import is_inexact, is_tracer
-from ..._compile.unstable import Literal, eval_context
+from ..._compile.unstable import eval_context
 from ..backend import System
 from .pattern import Pattern
 
@@ -72,15 +72,8 @@ def detect(system: System, limit: Limit) -> Pattern:
 
 
 def _run(closed: Any, inputs: list[_Value], limit: Limit) -> list[_Value]:
-    jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
     constant = lambda x: None if is_tracer(x) else lambda: x
-    variables = [*jaxpr.constvars, *jaxpr.invars]
-    values = dict(zip(variables, [*map(constant, consts), *inputs], strict=True))
-    read = lambda v: constant(v.val) if isinstance(v, Literal) else values[v]
-    for eqn in jaxpr.eqns:
-        results = _equation(eqn, list(map(read, eqn.invars)), limit)
-        values.update(zip(eqn.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+    return interpret(closed, inputs, lambda _, e, xs: _equation(e, xs, limit), constant)
 
 
 def _equation(eqn: Any, inputs: list, limit: Limit) -> list[_Value]:

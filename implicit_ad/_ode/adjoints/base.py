@@ -8,9 +8,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..._core.failure import OnFailure, differentiate_if
+from ..._core.failure import OnFailure
 from ..._core.layout import Layout
-from ..._core.masking import undefined_derivative
+from ..._core.masking import differentiate_if, undefined_derivative
 from ..._core.results import Code
 from ..._core.solution import Solution
 from ..loop import integrate
@@ -58,7 +58,8 @@ class AbstractODEAdjoint(eqx.Module):
         else:
             ok = run.stats.code == Code.success
             ys = differentiate_if(ok, lambda inputs: self.attach(*inputs), inputs, run.ys)
-        segments = run.segments if problem.dense else None
-        segments = undefined_derivative(jnp.array(True), problem, segments)
+        segments = None
+        if problem.dense:
+            segments = undefined_derivative(jnp.array(True), problem, run.segments)
         run = dataclasses.replace(run, ys=ys, segments=segments)
         return to_solution(problem, run, layout)

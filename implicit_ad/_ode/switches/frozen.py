@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from ..._compile.jaxprs import as_function
+from ..._compile.jaxprs import as_function, interpret
 from ..._compile.tracing import Program, Traced
-from ..._compile.unstable import Literal
 from ..._core.vectors import Scalar, Vector
 from ..norms import LARGE
 from ..search import Values
@@ -91,15 +90,14 @@ class _Interpreter:
     dtype: Any
 
     def call(self, closed: Any, inputs: list, path: tuple) -> tuple[list, dict]:
-        jaxpr, readings = getattr(closed, "jaxpr", closed), {}
-        values = [*getattr(closed, "consts", ()), *inputs]
-        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
-        read = lambda v: v.val if isinstance(v, Literal) else known[v]
-        for i, eqn in enumerate(jaxpr.eqns):
-            outputs, more = self._apply(eqn, list(map(read, eqn.invars)), (*path, i))
-            known.update(zip(eqn.outvars, outputs, strict=True))
+        readings: dict = {}
+
+        def apply(i: int, eqn: Any, inputs: list) -> list:
+            outputs, more = self._apply(eqn, inputs, (*path, i))
             readings.update(more)
-        return list(map(read, jaxpr.outvars)), readings
+            return outputs
+
+        return interpret(closed, inputs, apply), readings
 
     def _apply(self, eqn: Any, inputs: list, path: tuple) -> tuple[list, dict]:
         within = [site for site in self.sites if site.path[: len(path)] == path]
