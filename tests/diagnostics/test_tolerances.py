@@ -144,11 +144,9 @@ OBSTACLES = {
     "`External`": lambda p: halving(p, solver=iad.External(lambda y0, p: 2 * p)),
     "`implicit_jvp`": own_root,
     "`NeumannAdjoint`": lambda p: halving(p, adjoint=iad.NeumannAdjoint(3)),
-    "`ODEStep`": lambda y: iad.ODEStep(lambda t, y, _: -y, iad.Tsit5()).step(
-        0.0, y, 0.1, None, None
-    ).y,
+    "`ODEStep`": lambda y: iad.ODEStep(lambda t, y, _: -y, iad.Tsit5())(0.0, y, 0.1),
     "`max_steps`": lambda k: decay(k, iad.Tsit5(1e-3, 1e-5), max_steps=8, dense=True),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("reason", OBSTACLES)

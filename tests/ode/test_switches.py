@@ -46,6 +46,7 @@ WAYS = [
     lambda y, a: 1 + 2 * jnp.ceil((y - a) / 8),
     lambda y, a: 1 + 2 * jnp.round(0.5 + (y - a) / 8),
     lambda y, a: 3 + (y - a - jnp.mod(y - a, 8)) / 4,
+    lambda y, a: (lambda x: 1 + 2 * jnp.where(x > 0, jnp.sign(x), 0))(y - a),
     lambda y, a: jnp.array([1.0, 3])[(1 + (y - a) / 8).astype(int)],
     lambda y, a: jnp.where(y < a, 1, 0.0) + jnp.where(y * y**2 > a**3, 3, 0) + (y == a),
     lambda y, a: jax.lax.cond(y > a / 2, lambda: jnp.where(y > a, 3.0, 1), lambda: 1.0),
@@ -59,8 +60,17 @@ def test_every_way_to_write_a_threshold_and_all_of_them_at_once(jacobian):
         return iad.odeint(field, 0 * a, [0, 2], a, solver=iad.Tsit5()).value[-1]
 
     slopes = jax.jit(jacobian(final))
-    for a in np.linspace(0.7, 1.3, len(WAYS)), np.ones(len(WAYS)):
+    for a in np.linspace(0.7, 1.3, len(WAYS)), *np.outer([0.75, 0.9, 1], [1] * len(WAYS)):
         np.testing.assert_allclose(slopes(a), -2 * np.eye(len(WAYS)), atol=1e-7)
+
+
+def test_what_a_field_is_exactly_on_a_threshold_does_not_count():
+    def final(a):
+        field = lambda t, y, a: jnp.select([y < a, y == a], [1.0, 50.0], 3.0)
+        return iad.odeint(field, 0.0, [0, 2], a, solver=iad.Tsit5()).value[-1]
+
+    levels = np.array([0.5, 0.75, 1.0, 1.3])
+    np.testing.assert_allclose(jax.vmap(jax.grad(final))(levels), -2, rtol=1e-7)
 
 
 def test_a_jump_is_found_however_small_or_seldom_it_acts():

@@ -17,6 +17,8 @@ from .kinds import COMPARISON, SIGN, Kind
 
 # Each value's numbers have a row for each side, and this many columns.
 _DRAWS = 8
+_SIDES = np.array([[-1.0], [1.0]])
+_TESTS = "lt", "le", "gt", "ge", "eq", "ne", "sign"
 _RATIONAL: dict[str, Callable] = {
     **dict.fromkeys(("convert_element_type", "copy"), np.positive),
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide},
@@ -51,8 +53,12 @@ def is_continuous(switch: Value, kind: Kind, order: dict, outputs: list[Value]) 
         return False
     moving, *fixed = sorted(switch.inputs, key=lambda x: not x.moves)
     at = _evaluate(order, {})[fixed[0]] if fixed else np.zeros((2, _DRAWS))
-    sides = np.array([[-1.0 if kind is SIGN else 0.0], [1.0]]).repeat(_DRAWS, axis=1)
-    numbers = _evaluate(order, _placed(moving, at) | {switch: sides})
+    sides = (_SIDES if kind is SIGN else _SIDES.clip(0)).repeat(_DRAWS, axis=1)
+    # Other tests of the same boundary flip with it, and an equality fails on both sides.
+    beside = _evaluate(order, _placed(moving, at + _SIDES * (1e-9 * abs(at) + 1e-40)))
+    tests = (x for x in order if x.name in _TESTS)
+    flips = {x: beside[x] for x in tests if all(_known(beside[y]) for y in x.inputs)}
+    numbers = _evaluate(order, _placed(moving, at) | {switch: sides} | flips)
     return all(_agree(numbers[x]) for x in outputs)
 
 

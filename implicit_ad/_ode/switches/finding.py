@@ -9,7 +9,7 @@ from ..._compile.jaxprs import equations, fingerprint
 from ..._compile.tracing import Program
 from ..._compile.unstable import Literal
 from .continuity import Value, is_continuous
-from .kinds import Kind, bodies, is_real, kind_of
+from .kinds import EQUALITIES, Kind, bodies, is_real, kind_of
 
 _REPEATING = "sin", "cos", "tan", "rem", "floor", "ceil", "round"
 
@@ -36,12 +36,23 @@ def find_sites(program: Program) -> tuple[Site, ...]:
     state = [graph.add(Value(moves=True, reads=frozenset(name))) for name in "ty"]
     outputs = graph.call(program.jaxpr, consts + state, ())
     order = _needed(list(graph.values.values()), outputs)
-    sites = []
-    for path, size, kind, value in graph.switches:
-        if size and value in order:
-            jump = not (kind.continuous or is_continuous(value, kind, order, outputs))
-            sites.append(Site(path, size, kind, jump, value.reads == {"t"}))
-    return tuple(sites)
+    switches = [s for s in graph.switches if s[1] and s[3] in order]
+    zero = graph.number(0)
+    boundary = lambda value: frozenset(value.inputs) - {zero}
+    jumps = {
+        value
+        for _, _, kind, value in switches
+        if not (value.name in EQUALITIES or kind.continuous)
+        and not is_continuous(value, kind, order, outputs)
+    }
+    # An equality is a switch only beside a jump, since a solve is cut where it holds.
+    cuts = set(map(boundary, jumps))
+    jumps |= {v for *_, v in switches if v.name in EQUALITIES and boundary(v) in cuts}
+    return tuple(
+        Site(path, size, kind, value in jumps, value.reads == {"t"})
+        for path, size, kind, value in switches
+        if value in jumps or value.name not in EQUALITIES
+    )
 
 
 class _Graph:

@@ -48,11 +48,17 @@ _to_whole = lambda x: abs(x - jnp.floor(x + 0.5))
 
 COMPARISON = Kind(_difference, _result, _constant)
 SIGN = Kind(_first, _result, _constant)
+_side = lambda out, a, b: jnp.sign(a - b)
+EQUALITIES = {
+    "eq": Kind(_difference, _side, lambda mode, *_: mode == 0),
+    "ne": Kind(_difference, _side, lambda mode, *_: mode != 0),
+}
 _WHOLE = Kind(_first, _result, _constant, _to_whole, counts=True)
 _RELU = _kink(_first, lambda x: (x, jnp.zeros_like(x)))
 _KINDS = {
     **dict.fromkeys(("lt", "le", "gt", "ge"), COMPARISON),
     **dict.fromkeys(("floor", "ceil"), _WHOLE),
+    **EQUALITIES,
     "sign": SIGN,
     "round": dataclasses.replace(_WHOLE, distance=lambda x: _to_whole(x + 0.5)),
     "rem": Kind(

@@ -59,7 +59,14 @@ class SwitchState(eqx.Module):
         peak = jnp.maximum(self.peak, abs(values).max(axis=0))
         modes, noise = equation.modes, 16 * eps * peak
         assert modes is not None
-        found = first_crossing(sample, jnp.not_equal, segment, samples, modes, noise)
+
+        def closer(times: Array) -> Samples:
+            # Rounding may leave a switch that has just flipped on its old side.
+            at, early = sample(times), abs(times - segment.t0) <= eps**0.5 * span
+            lags = early[:, None] & (samples.zone[1] == modes)[None]
+            return dataclasses.replace(at, zone=jnp.where(lags, modes[None], at.zone))
+
+        found = first_crossing(closer, jnp.not_equal, segment, samples, modes, noise)
         index, elapsed = jnp.argmax(found.hit), abs(found.high - segment.t0)
         at_once = (found.low == segment.t0) & found.hit.any()
         x, gap = values[:, index], samples.distance[0, index]
