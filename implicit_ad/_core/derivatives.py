@@ -201,7 +201,7 @@ def _batch(arrays: Sequence, axes: Sequence, *, form: _Form) -> tuple[list, list
         (mapped(role, axis), x if axis is None else jnp.moveaxis(x, axis, 0))
         for role, x, axis in zip(form.roles, arrays, axes, strict=True)
     ]
-    size = next(len(x) for role, x in operands if role.batched[0])
+    size = next(x.shape[0] for role, x in operands if role.batched[0])
     out = _bind(dataclasses.replace(form, batch=(size, *form.batch)), operands)
     return out, [0] * len(out)
 

@@ -145,7 +145,7 @@ OBSTACLES = {
     "`implicit_jvp`": own_root,
     "`NeumannAdjoint`": lambda p: halving(p, adjoint=iad.NeumannAdjoint(3)),
     "`ODEStep`": lambda y: iad.ODEStep(lambda t, y, _: -y, iad.Tsit5())(0.0, y, 0.1),
-    "`max_steps`": lambda k: decay(k, iad.Tsit5(1e-3, 1e-5), max_steps=8, dense=True),
+    "`max_steps`": lambda k: decay(k, iad.Tsit5(1e-7, 1e-9), max_steps=20, dense=True),
 }
 
 
