@@ -26,9 +26,10 @@ SLACK = 10
 @dataclasses.dataclass(frozen=True)
 class Groups:
     """A vector made of arrays of these `sizes`. Each entry of a small array is a group
-    of its own, and a large array is one group."""
+    of its own, and an array of more than `small` entries is one group."""
 
     sizes: tuple[int, ...]
+    small: int = LARGE
 
     def __len__(self) -> int:
         return sum(count for count, _ in self._shapes())
@@ -53,7 +54,8 @@ class Groups:
         return jnp.sqrt(max_over_span(means.max()))
 
     def _shapes(self) -> list[tuple[int, int]]:
-        return _runs([k for n in self.sizes for k in ([n] if n > LARGE else [1] * n)])
+        split = lambda n: [n] if n > self.small else [1] * n
+        return _runs([k for n in self.sizes for k in split(n)])
 
 
 def _runs(sizes: list[int]) -> list[tuple[int, int]]:

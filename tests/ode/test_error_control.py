@@ -1,5 +1,6 @@
 """Each entry of each derivative meets the tolerance, whatever the solution needs."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -198,3 +199,20 @@ def test_every_entry_of_a_random_systems_jacobian_in_any_units(seed):
     # An entry that is passing through zero is judged beside its neighbours.
     allowed = 1e-5 * abs(expected) + 1e-6 * abs(expected).max(axis=0, keepdims=True)
     np.testing.assert_array_less(abs(got - expected), allowed + 1e-300)
+
+
+def test_a_networks_biases_are_judged_together_and_split_no_step():
+    network = eqx.nn.MLP(16, 16, 64, 2, key=jax.random.key(0))
+    y0 = jax.random.normal(jax.random.key(1), (64, 16))
+
+    def gradient(error_control):
+        adjoint, solver = (
+            iad.DiscreteAdjoint(error_control=error_control),
+            iad.Tsit5(1e-3, 1e-3),
+        )
+        field = lambda t, y, network: jax.vmap(network)(y)
+        solve = lambda n: iad.odeint(field, y0, [0, 2], n, solver=solver, adjoint=adjoint)
+        loss = lambda network: jnp.mean(solve(network).value[-1] ** 2)
+        return eqx.filter_jit(eqx.filter_grad(loss))(network).layers[0].bias
+
+    np.testing.assert_allclose(gradient(True), gradient(False), rtol=1e-9)

@@ -64,7 +64,10 @@ class ReverseSweep(Sweep):
 
     @property
     def groups(self) -> Groups:
-        return Groups(tuple(Layout.of(self._chosen).sizes))
+        """A network's parameters are like things, however few are in one array. Alone,
+        that of a seldom active unit converges only as fast as the steps shrink."""
+        sizes, switches = tuple(Layout.of(self._chosen).sizes), self.problem.switches
+        return Groups(sizes, 1) if switches and switches.in_network else Groups(sizes)
 
     def zeros(self) -> list[Array]:
         return _zeros(self._chosen)
