@@ -26,10 +26,10 @@ SLACK = 10
 @dataclasses.dataclass(frozen=True)
 class Groups:
     """A vector made of arrays of these `sizes`. Each entry of a small array is a group
-    of its own, and an array of more than `small` entries is one group."""
+    of its own, unless the array's number is in `whole`. A large array is one group."""
 
     sizes: tuple[int, ...]
-    small: int = LARGE
+    whole: frozenset[int] = frozenset()
 
     def __len__(self) -> int:
         return sum(count for count, _ in self._shapes())
@@ -54,8 +54,8 @@ class Groups:
         return jnp.sqrt(max_over_span(means.max()))
 
     def _shapes(self) -> list[tuple[int, int]]:
-        split = lambda n: [n] if n > self.small else [1] * n
-        return _runs([k for n in self.sizes for k in split(n)])
+        split = lambda i, n: [n] if n > LARGE or i in self.whole else [1] * n
+        return _runs([k for i, n in enumerate(self.sizes) for k in split(i, n)])
 
 
 def _runs(sizes: list[int]) -> list[tuple[int, int]]:

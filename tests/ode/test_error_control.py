@@ -201,8 +201,9 @@ def test_every_entry_of_a_random_systems_jacobian_in_any_units(seed):
     np.testing.assert_array_less(abs(got - expected), allowed + 1e-300)
 
 
-def test_a_networks_biases_are_judged_together_and_split_no_step():
-    network = eqx.nn.MLP(16, 16, 64, 2, key=jax.random.key(0))
+@pytest.mark.parametrize("activation", [jax.nn.relu, jnp.tanh])
+def test_a_networks_biases_are_judged_together_and_split_no_step(activation):
+    network = eqx.nn.MLP(16, 16, 64, 2, activation, key=jax.random.key(0))
     y0 = jax.random.normal(jax.random.key(1), (64, 16))
 
     def gradient(error_control):
@@ -216,3 +217,16 @@ def test_a_networks_biases_are_judged_together_and_split_no_step():
         return eqx.filter_jit(eqx.filter_grad(loss))(network).layers[0].bias
 
     np.testing.assert_allclose(gradient(True), gradient(False), rtol=1e-9)
+
+
+def test_parameters_beside_a_network_are_judged_alone():
+    network = eqx.nn.MLP(1, 1, 32, 1, jnp.tanh, key=jax.random.key(0))
+
+    def loss(parameters):
+        network, x = parameters
+        forced = lambda t, y: (1 + x[1] * jnp.sin(300 * t) - y) / (1e6 * x[0])
+        field = lambda t, y, _: jnp.append(forced(t, y[0]), network(y[:1]))
+        return iad.odeint(field, jnp.zeros(2), [0, 1], solver=iad.Tsit5()).value[-1, 0]
+
+    _, gradient = eqx.filter_jit(eqx.filter_grad(loss))((network, jnp.array(CIRCUIT)))
+    np.testing.assert_allclose(gradient, CIRCUIT_SLOPES(1.0), rtol=1e-5)

@@ -8,6 +8,7 @@ the errors of neighbouring steps are large and cancel.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ from ..._core.derivatives import Slot
 from ..._core.layout import Layout
 from ..._core.vectors import Count, Flag, Scalar, Vector, all_finite, dot
 from ..equation import finite_part
+from ..networks import network_arrays
 from ..norms import JITTER, SLACK, Groups, Sizes
 from ..tape import Rewind, Tape, recall
 from .recurrence import Course, Recurrence, Variation, map_states, states
@@ -62,12 +64,14 @@ class ReverseSweep(Sweep):
     wanted: tuple[int, ...]
     checkpoints: int | None
 
-    @property
+    @functools.cached_property
     def groups(self) -> Groups:
-        """A network's parameters are like things, however few are in one array. Alone,
-        that of a seldom active unit converges only as fast as the steps shrink."""
-        sizes, switches = tuple(Layout.of(self._chosen).sizes), self.problem.switches
-        return Groups(sizes, 1) if switches and switches.in_network else Groups(sizes)
+        fn = with_floats(self.problem, range(len(self.point))).equation.fn
+        places = [x if isinstance(x, int) else None for x in fn.consts]
+        trained = [k for k, i in enumerate(places) if i in self.wanted]
+        network = {places[k] for k in network_arrays(fn.program, trained)}
+        whole = frozenset(k for k, i in enumerate(self.wanted) if i in network)
+        return Groups(tuple(Layout.of(self._chosen).sizes), whole)
 
     def zeros(self) -> list[Array]:
         return _zeros(self._chosen)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from ..._compile.jaxprs import as_function, equations, interpret
+from ..._compile.jaxprs import as_function, interpret
 from ..._compile.tracing import Program, Traced
 from ..._core.vectors import Scalar, Vector
 from ..norms import LARGE
@@ -47,17 +47,6 @@ class Switches:
     def dtype(self) -> Any:
         return jnp.int32 if any(site.kind.counts for site in self.sites) else jnp.int8
 
-    @property
-    def kinks(self) -> int:
-        return sum(site.size for site in self.sites if not site.jump)
-
-    @property
-    def in_network(self) -> bool:
-        names = {eqn.primitive.name for eqn in equations(self.program.jaxpr)}
-        return self.kinks > LARGE and bool(
-            names & {"dot_general", "conv_general_dilated"}
-        )
-
     def only(self, keep: Callable[[Site], bool]) -> "Switches | None":
         sites = tuple(filter(keep, self.sites))
         return Switches(self.program, sites) if sites else None
@@ -65,7 +54,7 @@ class Switches:
     def for_order(self, order: int) -> "Switches | None":
         """Those at which a derivative of this order jumps. A network's many kinks are
         left to JAX's convention, in which they have no curvature."""
-        few = self.kinks <= LARGE
+        few = sum(site.size for site in self.sites if not site.jump) <= LARGE
         return self.only(lambda site: site.jump or (order > 1 and few))
 
     def field(self, fn: Traced, t: Scalar, y: Vector, modes: Modes) -> Vector:
