@@ -43,15 +43,21 @@ def kinetics(part):
     return parts.get(part, (jacobian, start))
 
 
-def leaves(split):
+def whole(y, p):
+    return y + y**3 / 2 + 0.3 * jnp.roll(y, 1) - p
+
+
+def stacked(y, p):
+    return list(whole(jnp.stack(y), p))
+
+
+def leaf_by_leaf(y, p):
+    return [x + x**3 / 2 + 0.3 * y[i - 1] - p[i] for i, x in enumerate(y)]
+
+
+def leaves(fn):
     p = jnp.asarray(np.random.default_rng(0).normal(size=100))
-
-    def fn(y, p):
-        x = jnp.stack(y) if split else y
-        residual = x + x**3 / 2 + 0.3 * jnp.roll(x, 1) - p
-        return list(residual) if split else residual
-
-    y0 = [0.0] * 100 if split else jnp.zeros(100)
+    y0 = jnp.zeros(100) if fn is whole else [0.0] * 100
     loss = lambda p: jnp.sum(jnp.asarray(iad.root_find(fn, y0, p).value) ** 2)
     return jax.value_and_grad(loss), p
 
@@ -64,11 +70,12 @@ PROGRAMS = {
     "A fit through an ODE": lambda: kinetics("fit"),
     "`jacrev` of that fit": lambda: kinetics("jacrev"),
     "`jacfwd` of its residuals": lambda: kinetics("residuals"),
-    "A root's gradient, 100 leaves": lambda: leaves(True),
-    "The same in one array": lambda: leaves(False),
+    "A root's gradient, 100 leaves that `fn` stacks": lambda: leaves(stacked),
+    "A root's gradient, 100 leaves with a formula each": lambda: leaves(leaf_by_leaf),
+    "The same in one array": lambda: leaves(whole),
 }
 # The places in that list of each program and of what it is set beside.
-PAIRS = {"root": [(0, 1), (2, 3)], "fit": [(4, 6), (5, 6)], "leaves": [(7, 8)]}
+PAIRS = {"root": [(0, 1), (2, 3)], "fit": [(4, 6), (5, 6)], "leaves": [(7, 9), (8, 9)]}
 
 
 def measure(name):
