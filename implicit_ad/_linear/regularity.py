@@ -14,12 +14,12 @@ import jax.numpy as jnp
 
 from .._compile.trees import when
 from .._core.results import Code, first_failure
-from .._core.vectors import Flag, Vector, dots, maxima
+from .._core.vectors import Flag, Scalar, Vector, dots, maxima
 from .backend import ROUGH, Backend, Factors, Matvec, Operator
 
 MAX_DRIFT = 0.25
-# A function that is zero this many rounding errors from its root has a plateau there.
-PLATEAU_IN_EPS = 1000
+# Where a function is exactly zero, it is probed this many rounding errors away.
+FAR_IN_EPS, NEAR_IN_EPS = 1024, 64
 
 
 def linearise(fn: Matvec, y: Vector, step: Vector) -> tuple[Operator, Vector]:
@@ -70,9 +70,19 @@ def correction_at(backend: Backend, fn: Matvec, y: Vector) -> Vector:
     value, jacobian = Operator.jacobian(fn, y)
     factors = backend.factorise(jacobian)
     correction, found = backend.solve(factors, jacobian.matvec, -value, False, ROUGH)
-    nearby = lambda: maxima(fn(y + PLATEAU_IN_EPS * jnp.finfo(y.dtype).eps * y))[0] == 0
-    plateau = when(maxima(value)[0] == 0, nearby, jnp.array(False))
+    ulps = jnp.array([NEAR_IN_EPS, FAR_IN_EPS], y.dtype) * jnp.finfo(y.dtype).eps
+    probed = lambda: is_plateau(*jax.lax.map(lambda h: maxima(fn(y + h * y))[0], ulps))
+    plateau = when(maxima(value)[0] == 0, probed, jnp.array(False))
     return unrounded(jnp.where(found, correction, 0), y, plateau)
+
+
+def is_plateau(near: Scalar, far: Scalar) -> Flag:
+    """Whether a zero is only rounding, from the function's size at the two probes.
+
+    From a simple root it grows in proportion. On a plateau it is zero or, at random, a
+    few rounding errors.
+    """
+    return (near == 0) | (far < near * (FAR_IN_EPS / NEAR_IN_EPS / 2))
 
 
 def unrounded(correction: Vector, y: Vector, plateau: Flag) -> Vector:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from .._compile.trees import select
 from .._core.vectors import Count, Flag, Scalar, Vector, dot, irregular, maxima, noise
-from .._linear.regularity import PLATEAU_IN_EPS
+from .._linear.regularity import FAR_IN_EPS, NEAR_IN_EPS, is_plateau
 from .accuracy import REACH
 from .evaluation import Evaluation, Request
 from .problem import Problem
@@ -86,9 +86,9 @@ class Check(eqx.Module):
         edge: The fractions of the way to the origin at which the equations that are flat
             at `y` are still zero and no longer are, and their size at the origin.
         decayed: They are zero only because they have underflowed or saturated.
-        rises: The residual is no smaller nearby.
+        nearby: The size of the residual at the first probe.
         crosses: It changes its sign along the correction.
-        plateau: It is zero, and stays so over many rounding errors.
+        plateau: It is zero, but only by rounding.
     """
 
     claim: Claim
@@ -98,7 +98,7 @@ class Check(eqx.Module):
     hidden: Scalar
     edge: tuple[Scalar, Scalar, Scalar]
     decayed: Flag
-    rises: Flag
+    nearby: Scalar
     crosses: Flag
     plateau: Flag
     descent: Descent | None
@@ -109,7 +109,7 @@ class Check(eqx.Module):
         free = None if problem.box is None or not problem.minimises else zeros > 0
         claim = Claim(zeros, zeros, zeros, zeros, free, zero, zero, zero, no, no, no)
         descent = Descent.start(y) if problem.minimises else None
-        found = zeros, zero, zero, (zero, zero, zero), no, no, no, no
+        found = zeros, zero, zero, (zero, zero, zero), no, zero, no, no
         return cls(claim, jnp.int32(_Probe.over), *found, descent)
 
     @property
@@ -126,7 +126,7 @@ def begin(
     vectors = at.y, jnp.where(at.free, at.residual, 0), at.correction, size
     measures = at.merit, at.residual_norm, at.error.accept / slack, at.error.noise <= 1
     claim = Claim(*vectors, free, *measures, stalled, settled)
-    ulps = PLATEAU_IN_EPS * problem.layout.eps * size
+    ulps = FAR_IN_EPS * problem.layout.eps * size
     reach = jnp.where(at.residual_norm == 0, ulps, REACH * slack * at.scale.accept_tol)
     request = Request.at(claim.moved(problem, reach * irregular(at.y)), gradient=True)
     return replace(old, claim=claim, probe=jnp.int32(_Probe.nearby)), request
@@ -148,13 +148,15 @@ def receive(problem: Problem, check: Check, at: Evaluation) -> tuple[Check, Requ
     crosses = jnp.where(k == _Probe.beyond, crosses, check.crosses)
 
     first, (zero, nonzero, far) = k == _Probe.nearby, check.edge
-    rises = jnp.where(first, norm >= claim.residual_norm, check.rises)
-    plateau = jnp.where(first, (norm == 0) & (claim.residual_norm == 0), check.plateau)
+    nearby, exact = jnp.where(first, norm, check.nearby), claim.residual_norm == 0
+    plateau = exact & jnp.where(
+        k == _Probe.beyond, is_plateau(norm, nearby), check.plateau
+    )
     middle, found = (zero + nonzero) / 2, emerged > 0
     bisected = jnp.where(found, zero, middle), jnp.where(found, middle, nonzero), far
     edge = select(k == _Probe.inner, (0 * zero, 0 * zero + 1, emerged), bisected)
     decayed = jnp.where(k == _Probe.past_edge, emerged < _FAINT * far, check.decayed)
-    doubt = (claim.error > 1) | ~rises | (any_flat > 0) | (claim.residual_norm == 0)
+    doubt = (claim.error > 1) | ~(nearby >= claim.residual_norm) | (any_flat > 0) | exact
     if accuracy.has_fields:
         doubt |= ~claim.settled & (_CANCELLATION * accuracy.tolerance.rtol < 1)
     skip = (first & ~doubt) | ((k == _Probe.beyond) & (any_flat == 0))
@@ -165,7 +167,7 @@ def receive(problem: Problem, check: Check, at: Evaluation) -> tuple[Check, Requ
         descent, step, over = descent.receive(problem, claim, at, k < _Probe.descent)
         request = select(skip, step, request)
     hidden = largest * (problem.layout.eps / accuracy.noise_level)
-    shown = variation, backward, hidden, edge, decayed & ~first, rises, crosses, plateau
+    shown = variation, backward, hidden, edge, decayed & ~first, nearby, crosses, plateau
     probe = jnp.where(over, int(_Probe.over), probe)
     return Check(claim, probe, *shown, descent), request
 
@@ -178,7 +180,12 @@ def _point(problem: Problem, claim: Claim, k: Count, edge: tuple) -> Vector:
     past, inner = nonzero + _PAST_EDGE * (1 - nonzero), jnp.clip(y / 1024, -0.5, 0.5)
     t = jnp.where(k == _Probe.past_edge, past, (zero + nonzero) / 2)
     inward = jnp.where(k == _Probe.inner, inner, y + t * (inner - y))
-    point = jnp.where(k == _Probe.beyond, y + REACH * claim.correction, inward)
+    # An exact zero has no correction to follow, so that probe looks for a plateau.
+    near = claim.moved(
+        problem, NEAR_IN_EPS * problem.layout.eps * claim.size * irregular(y)
+    )
+    beyond = jnp.where(claim.residual_norm == 0, near, y + REACH * claim.correction)
+    point = jnp.where(k == _Probe.beyond, beyond, inward)
     return jnp.where(k < _Probe.beyond, varied, problem.clip(point))
 
 
@@ -199,7 +206,8 @@ def verdict(problem: Problem, check: Check, first_residual: Scalar) -> tuple[Fla
     if problem.minimises:
         # An objective that no step lowers vouches for a gradient within its noise.
         limit = jnp.where(claim.stalled, _MAX_BACKWARD, limit)
-    located = (claim.error <= 1) & check.rises & (claim.residual_norm > 0)
+    rises = check.nearby >= claim.residual_norm
+    located = (claim.error <= 1) & rises & (claim.residual_norm > 0)
     located |= noisy & check.crosses & (claim.error > 1)
     ok = (located | (check.backward <= limit)) & ~check.decayed & (claim.merit < jnp.inf)
     if check.descent is not None:

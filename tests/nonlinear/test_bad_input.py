@@ -178,3 +178,20 @@ def test_a_singular_answer_is_ok_but_has_no_derivative(solve, fn, y0):
     assert np.isnan(jax.grad(total)(0.0, False))
     with pytest.raises(RuntimeError, match="singular"):
         jax.grad(total)(0.0, True)
+
+
+@pytest.mark.parametrize("outside", [False, True])
+def test_rounding_does_not_hide_a_double_root(outside):
+    # Around the root the residual is zero or a rounding error, at random.
+    def root(p, a, y0):
+        fn = lambda y, p: y**2 - 2 * a * y + a**2 - p
+        solve = lambda p, _: (iad.root_find(fn, y0, p, throw=False).value, None)
+        condition = lambda y, _, p, __: fn(y, p)
+        if outside:
+            return iad.implicit_jvp(solve, condition, p, throw=False)[0]
+        return solve(p, None)[0]
+
+    slope = jax.jit(jax.grad(root))
+    for a in np.arange(1.0, 20):
+        assert np.isnan([slope(0.0, a, k * a) for k in (-1, 1.7, 3, 5)]).all(), a
+        assert slope(4.0, a, 2 * a + 2) == pytest.approx(0.25)
