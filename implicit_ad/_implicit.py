@@ -168,7 +168,7 @@ def _root_jvp(rule: Rule, primals: tuple, tangents: tuple) -> tuple[Vector, Vect
         correction = correction_at(backend, *frozen) if known is None else known
         return AtRoot.of(backend, frozen[0], frozen[1], correction, rule.linearise)
 
-    at_root = one_kernel(prepare, tiny=backend.tiny)
+    at_root = one_kernel(prepare)
 
     def solve(matvec: Matvec, b: Vector, transpose: bool) -> Vector:
         x, code = one_kernel(lambda: at_root.solve(backend, matvec, b, transpose))

@@ -5,44 +5,29 @@ custom_jvp calls in it, so the next derivative ignores their rules, and it canno
 rule whose output is batched where its function's is not; it does neither to a primitive.
 jaxlib splits a large batch of LAPACK calls over its thread pool and blocks a thread while
 it waits, so as many such calls at once as there are cores never return. And on a CPU a
-tiny solve is quicker as one kernel than as many passes over a batch.
+batch of solves is quicker member by member, each as one kernel, than in passes over all.
 """
 
-import enum
-import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
-import numpy as np
-from jaxtyping import PyTree
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
 
 from .context import spanned
-from .kernel import HAS_KERNELS, as_kernel, fits_one_kernel, in_kernels, without_products
+from .kernel import HAS_KERNELS
+from .mapping import Levels, batch_shape, mapped
+from .schedules import MANY, Job, Schedule, on_one_device
 from .tracing import Traced, is_staging, trace
 from .trees import is_inexact, partial_jvp, replace
-from .unstable import ad, batching, eval_jaxpr, lowering_target, mlir, primitive, pruned
+from .unstable import ad, batching, lowering_target, mlir, primitive, with_inputs
 
-# A shorter batch gains too little from a kernel.
-_MANY = 64
-# A group of this many members fills the vector registers, and stays in the first cache.
-_GROUP = 32
-
-
-class Schedule(enum.Enum):
-    """How a call is compiled. Where it cannot be so, it is inlined."""
-
-    INLINE = enum.auto()
-    IN_TURN = enum.auto()
-    IN_TURN_ON_ONE_CPU = enum.auto()
-    KERNEL_IF_ALONE = enum.auto()
-    KERNEL = enum.auto()
-    IN_GROUPS = enum.auto()
-
-
-_FOR_SPEED = Schedule.KERNEL_IF_ALONE, Schedule.KERNEL, Schedule.IN_GROUPS
+# A solve of at most this many unknowns spends more on dispatch than on arithmetic.
+_SMALL = 32
+# The most that a batch keeps of what it could compute again.
+_SPARE_BYTES = 128 * 2**20
 
 
 def sealed(fn: Callable[[], PyTree]) -> PyTree:
@@ -62,13 +47,32 @@ def in_turn(fn: Callable, matrix: Any, *others: Any, everywhere: bool = False) -
     return _call(trace(fn, matrix, *others), others, schedule)
 
 
-def one_kernel(fn: Callable[[], PyTree], *, tiny: bool = False) -> PyTree:
-    """`fn()`, in as few kernels as is safe. If it is `tiny`, a large batch is one too."""
-    if not HAS_KERNELS:
-        return fn()
-    tiny = tiny and spanned.value is None
-    schedule = Schedule.KERNEL if tiny else Schedule.KERNEL_IF_ALONE
-    return _call(trace(lambda _: fn(), None), (), schedule)
+def one_kernel(fn: Callable[[], PyTree]) -> PyTree:
+    """`fn()`, in as few kernels as is safe."""
+    return _call(trace(lambda _: fn(), None), (), Schedule.KERNEL) if HAS_KERNELS else fn()
+
+
+def as_solve(
+    fn: Callable[[], PyTree], size: int, anchor: Array | None = None, spare: bool = False
+) -> PyTree:
+    """`fn()`, a loop over `size` unknowns whose length differs from member to member.
+
+    Given an `anchor`, those that share it are one member, with several tangents. With
+    `spare`, `fn` gives a pair, whose second part is NaN unless the batch `can_keep` it.
+    """
+    schedule = Schedule.SMALL_SOLVE if size <= _SMALL else Schedule.SOLVE
+    schedule = schedule if spanned.value is None else Schedule.KERNEL
+    if anchor is not None:
+        traced = trace(lambda *_: fn(), None, anchor)
+        return _call(traced, (anchor,), schedule, own=(len(traced.consts),))
+    traced = trace(lambda _: fn(), None)
+    count = len(jax.tree.leaves(traced.program.shape[1])) if spare else 0
+    return _call(traced, (), schedule, spare=count)
+
+
+def can_keep(tree: PyTree, members: Any) -> bool:
+    each = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+    return not isinstance(members, int) or members == 1 or members * each <= _SPARE_BYTES
 
 
 def in_groups(fn: Callable[[], PyTree]) -> PyTree:
@@ -89,128 +93,75 @@ def unless_many(fn: Callable, for_many: Callable, *args: PyTree) -> PyTree:
     def batched(size: Any, flags: list, *arrays: PyTree) -> tuple:
         axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(flags))
         few, many = (jax.vmap(on_arrays(f), axes) for f in (fn, for_many))
-        large = isinstance(size, int) and size >= _MANY
+        large = isinstance(size, int) and size >= MANY
         out = many(*arrays) if large else unless_many(few, many, *arrays)
         return out, jax.tree.map(lambda _: True, out)
 
     return call(*arrays)
 
 
-def _call(traced: Traced, others: tuple, schedule: Schedule) -> PyTree:
-    program = traced.program
-    settings = {"jaxpr": program.jaxpr, "own": len(traced.consts), "schedule": schedule}
-    outputs = _call_p.bind(*traced.consts, *others, levels=(), **settings)
-    return program.assemble(outputs)
+def _call(
+    traced: Traced, others: tuple, schedule: Schedule, own: Any = None, spare: int = 0
+) -> PyTree:
+    own = tuple(range(len(traced.consts))) if own is None else own
+    settings = {"jaxpr": traced.program.jaxpr, "own": own, "schedule": schedule}
+    outputs = _call_p.bind(*traced.consts, *others, levels=(), spare=spare, **settings)
+    return traced.program.assemble(outputs)
 
 
-def _mapped(fn: Callable, levels: tuple, copies: int = 1) -> Callable:
-    """`fn` of `copies` lists of inputs, under `vmap`.
-
-    `levels` says which inputs have each batch axis, outermost first. Those axes lead.
-    """
-    for level in reversed(levels):
-        fn = jax.vmap(fn, ([0 if flag else None for flag in level],) * copies)
-    return fn
+def _job(jaxpr: Any, own: tuple, levels: Levels, **_: Any) -> Job:
+    return Job(jaxpr, own, levels)
 
 
-def _looped(fn: Callable, levels: tuple, own: int) -> Callable:
-    """The same, with a loop for each axis that one of the first `own` inputs has."""
-    if not levels:
-        return fn
-    level, inner = levels[0], _looped(fn, levels[1:], own)
-    if not any(level[:own]):
-        return _mapped(inner, (level,))
-    batched = [i for i, flag in enumerate(level) if flag]
-    member = lambda xs: lambda parts: inner(replace(xs, batched, parts))
-    return lambda xs: jax.lax.map(member(xs), [xs[i] for i in batched])
-
-
-def _grouped(fn: Callable, levels: tuple) -> Callable:
-    """The same, with a loop over groups for each long axis."""
-    if not levels:
-        return fn
-    inner = _mapped(_grouped(fn, levels[1:]), levels[:1])
-    batched = [i for i, flag in enumerate(levels[0]) if flag]
-
-    def run(xs: list) -> list:
-        size = len(xs[batched[0]])
-        if size < _MANY:
-            return inner(xs)
-        members = np.resize(np.arange(size), (-(-size // _GROUP), _GROUP))
-        group = lambda parts: inner(replace(xs, batched, parts))
-        outputs = jax.lax.map(group, [xs[i][members] for i in batched])
-        return [x.reshape(members.size, *x.shape[2:])[:size] for x in outputs]
-
-    return run
-
-
-def _body(jaxpr: Any) -> Callable[[list], list]:
-    return lambda inputs: eval_jaxpr(jaxpr, (), *inputs)
-
-
-def _run(*inputs: Any, jaxpr: Any, own: int, levels: tuple, schedule: Schedule) -> list:
-    if schedule is Schedule.IN_TURN:
-        return _looped(_body(jaxpr), levels, own)(list(inputs))
-    return _mapped(_body(jaxpr), levels)(list(inputs))
+def _run(*inputs: Any, **params: Any) -> list:
+    return _job(**params).plain(params["schedule"])(list(inputs))
 
 
 def _lower(ctx: Any, *inputs: Any, schedule: Schedule, **params: Any) -> Any:
-    platforms, alone, exported = lowering_target(ctx)
-    one_cpu = platforms == ("cpu",) and alone
-    if schedule is Schedule.IN_TURN_ON_ONE_CPU and one_cpu:
-        schedule = Schedule.IN_TURN
-    run: Callable = functools.partial(_run, schedule=schedule, **params)
+    (platforms, alone, exported), job = lowering_target(ctx), _job(**params)
+    cpu = platforms == ("cpu",)
     # An exported batch may have a symbolic size, which cannot be compared.
-    if schedule in _FOR_SPEED and one_cpu and not exported:
-        run = _on_cpu(ctx, schedule, **params)
-    return mlir.lower_fun(run, multiple_results=True)(ctx, *inputs)
+    if alone and (not exported or schedule is Schedule.IN_TURN_ON_ONE_CPU):
+        run = on_one_device(job, schedule, ctx.avals_in, cpu)
+    else:
+        run = job.plain(schedule)
+    return mlir.lower_fun(lambda *xs: run(list(xs)), multiple_results=True)(ctx, *inputs)
 
 
-def _on_cpu(ctx: Any, schedule: Schedule, jaxpr: Any, own: int, levels: tuple) -> Any:
-    tiny, grouped = schedule != Schedule.KERNEL_IF_ALONE, schedule == Schedule.IN_GROUPS
-    jaxpr = without_products(pruned(jaxpr)) if tiny else pruned(jaxpr)
-    body, many = _body(jaxpr), math.prod(ctx.avals_out[0].shape[: len(levels)]) >= _MANY
-    loop = _grouped(body, levels) if grouped else _looped(body, levels, own)
-    whole = HAS_KERNELS and any(x.size for x in ctx.avals_in) and fits_one_kernel(jaxpr)
-    if whole and (not levels or (tiny and many)):
-        return as_kernel(lambda *inputs: loop(list(inputs)), ctx.avals_out)
-    if grouped:
-        return lambda *inputs: loop(list(inputs))
-    if not levels:
-        return functools.partial(eval_jaxpr, in_kernels(jaxpr), ())
-    batch = jax.make_jaxpr(_mapped(body, levels))(list(ctx.avals_in))
-    return functools.partial(eval_jaxpr, in_kernels(batch.jaxpr), batch.consts)
-
-
-def _abstract(*inputs: Any, jaxpr: Any, levels: tuple, **_: Any) -> tuple[list, Any]:
-    if levels and not all(x.sharding.mesh.empty for x in inputs):
+def _abstract(*inputs: Any, **params: Any) -> tuple[list, Any]:
+    jaxpr, sizes = params["jaxpr"], batch_shape(inputs, params["levels"])
+    if sizes and not all(x.sharding.mesh.empty for x in inputs):
         # On a mesh, only JAX knows the types of a batch's results.
-        jaxpr, levels = jax.make_jaxpr(_mapped(_body(jaxpr), levels))([*inputs]).jaxpr, ()
-    sizes, depths = [], [0] * len(inputs)
-    for level in levels:
-        first = level.index(True)
-        sizes.append(inputs[first].shape[depths[first]])
-        depths = [depth + flag for depth, flag in zip(depths, level, strict=True)]
+        run = _job(**params).plain(Schedule.INLINE)
+        jaxpr, sizes = jax.make_jaxpr(run)([*inputs]).jaxpr, []
     whole = lambda x: x.sharding.update(spec=(*[None] * len(sizes), *x.sharding.spec))
     batch = lambda x: x.update(shape=(*sizes, *x.shape), sharding=whole(x))
     return [batch(v.aval) for v in jaxpr.outvars], jaxpr.effects
 
 
-def _batch(inputs: Sequence, axes: Sequence, *, levels: tuple, **params: Any) -> tuple:
+def _batch(inputs: Sequence, axes: Sequence, **params: Any) -> tuple:
     pairs = zip(inputs, axes, strict=True)
     leading = [x if i is None else batching.bdim_at_front(x, i, 1) for x, i in pairs]
-    level = tuple(axis is not None for axis in axes)
-    outputs = _call_p.bind(*leading, levels=(level, *levels), **params)
-    return outputs, [0] * len(outputs)
+    params["levels"] = tuple(axis is not None for axis in axes), *params["levels"]
+    jaxpr, shape = params["jaxpr"], batch_shape(leading, params["levels"])
+    kept = len(jaxpr.outvars) - params["spare"]
+    spare = [v.aval for v in jaxpr.outvars[kept:]]
+    if can_keep(spare, _job(**params).members(leading)):
+        return _call_p.bind(*leading, **params), [0] * len(jaxpr.outvars)
+    jaxpr = with_inputs(jaxpr, jaxpr.invars, jaxpr.eqns, jaxpr.outvars[:kept])
+    outputs = _call_p.bind(*leading, **params | {"jaxpr": jaxpr, "spare": 0})
+    lost = lambda x: jnp.nan if is_inexact(x) else 0
+    outputs += [jnp.full((*shape[1:], *x.shape), lost(x), x.dtype) for x in spare]
+    return outputs, [0] * kept + [None] * len(spare)
 
 
 def _jvp(primals: Sequence, tangents: Sequence, **params: Any) -> tuple:
     def push(primals: list, tangents: list) -> tuple[list, list]:
-        outputs, dots = partial_jvp(_body(params["jaxpr"]), primals, tangents)
+        outputs, dots = partial_jvp(_job(**params).member, primals, tangents)
         return outputs, [dot if is_inexact(dot) else None for dot in dots]
 
     moving = [None if type(t) is ad.Zero or not is_inexact(t) else t for t in tangents]
-    outputs, dots = _mapped(push, params["levels"], copies=2)(list(primals), moving)
+    outputs, dots = mapped(push, params["levels"], copies=2)(list(primals), moving)
     zero = lambda x: ad.Zero(jax.typeof(x).to_tangent_aval())
     pairs = zip(outputs, dots, strict=True)
     return outputs, [zero(x) if dot is None else dot for x, dot in pairs]

@@ -35,7 +35,7 @@ _MOVES = """
 """
 _CALLS = """
     closed_call cond custom_jvp_call custom_linear_solve custom_vmap_call implicit_ad_call
-    implicit_ad_shared_max jit scan unvmap_any unvmap_max while
+    implicit_ad_formulas implicit_ad_shared_max jit scan unvmap_any unvmap_max while
 """
 _REDUCTIONS = """
     argmax cumprod reduce reduce_and reduce_max reduce_min reduce_or reduce_sum
@@ -58,7 +58,7 @@ def _fits(eqn: Any, max_size: float) -> bool:
     name, schedule = eqn.primitive.name, eqn.params.get("schedule")
     if name not in KNOWN or eqn.effects or eqn.params.get("levels"):
         return False
-    if schedule is not None and schedule.name != "INLINE":
+    if schedule is not None and schedule.name.startswith("IN_TURN"):
         return False
     limit = _MAX_REDUCTION if name in _REDUCTIONS.split() else max_size
     for aval in (v.aval for v in (*eqn.invars, *eqn.outvars)):
@@ -134,6 +134,14 @@ def as_kernel(fn: Callable[..., list], results: Sequence) -> Callable[..., list]
         return outputs
 
     return run
+
+
+def unfused(x: Array) -> Array:
+    """`x`, which is computed once. XLA would compute it again for each of its readers."""
+    if not HAS_KERNELS:
+        return jax.lax.optimization_barrier(x)
+    # This release fuses across a barrier, but it repeats no division, and LLVM drops it.
+    return jax.lax.div(x, jax.lax.optimization_barrier(np.ones((), x.dtype)))
 
 
 def without_products(jaxpr: Jaxpr) -> Jaxpr:

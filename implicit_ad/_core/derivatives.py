@@ -13,6 +13,8 @@ the rules, so they may use loops of any length.
 import abc
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -54,6 +56,10 @@ class Derivatives(eqx.Module):
 
     def check(self, order: int, reverse: bool) -> None:
         """Raise if the rules do not have this mode."""
+
+    def in_batch(self, members: Any) -> "Derivatives":
+        """The rules for one of so many members that differ in the rules' own arrays."""
+        return self
 
 
 def attach(rules: Derivatives, point: list[Array], value: list[Array]) -> list[Array]:
@@ -115,6 +121,8 @@ def _evaluate_member(form: _Form, *arrays: Array) -> list[Array]:
         return list(slots[_VALUE].values())
     data, point = list(slots.pop(_DATA).values()), list(slots.pop(_POINT).values())
     rules = eqx.combine(jax.tree.unflatten(form.treedef, data), form.static)
+    own = zip(*(role.batched for role in form.roles if role.slot == _DATA), strict=True)
+    rules = rules.in_batch(math.prod(itertools.compress(form.batch, map(any, own))))
     used = lambda slot: jnp.stack([(x != 0).any() for x in slot.values()]).sum()
     needed = jnp.stack([sum_over_span(used(slot)) > 0 for slot in slots.values()]).all()
     given = _finite([x for slot in slots.values() for x in slot.values()])

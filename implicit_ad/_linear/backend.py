@@ -34,6 +34,7 @@ class System:
         layout: How that vector maps to the user's pytree.
         args: The user's `args`, for a preconditioner.
         stepper: The matrices are a stepper's `mass - shift * J`.
+        shrinks: They are `1 - shift * J`, and a poor step is tried again, shorter.
         lenient: An iterative solve that runs out of steps is to count as converged.
     """
 
@@ -42,6 +43,7 @@ class System:
     layout: Layout
     args: PyTree = None
     stepper: bool = False
+    shrinks: bool = False
     lenient: bool = False
 
 
@@ -54,12 +56,14 @@ class Operator:
         like: A vector of the right shape and type.
         point: The flat `(y,)`, or `(t, y, shift)` for a stepper, for a preconditioner.
         dense: The matrix itself, if the caller already has it.
+        entries: Those on a `SymbolicLU`'s pattern.
     """
 
     matvec: Matvec
     like: Vector
     point: tuple[Array, ...]
     dense: Inexact[Array, "n n"] | None = None
+    entries: Array | None = None
 
     @classmethod
     def jacobian(cls, fn: Matvec, y: Vector) -> tuple[Vector, "Operator"]:

@@ -5,8 +5,11 @@ from typing import Any
 
 import jax
 import lineax as lx
+import numpy as np
 
 from .._compile.context import portable, spanned
+from .._compile.formulas.code import MAX_STRAIGHT
+from .._compile.formulas.reading import Jacobian
 from .._compile.tracing import trace
 from .._core.mistakes import wrong_kind
 from .backend import Backend, System
@@ -18,10 +21,11 @@ from .refinement import Refined
 from .sparse.detection import Limit, Undetectable, detect
 from .sparse.pattern import Pattern
 from .sparse.solver import Sparse, SparseLU, pattern_for
+from .sparse.symbolic import SymbolicLU, plan_for
 
 # The most unknowns for each backend. `benchmarks/thresholds.py` times the small ones.
 _MAX_TINY, _MAX_INVERSE, _MAX_DENSE, _MAX_DENSE_STEPPER = 8, 32, 256, 2048
-_MAX_HYBRID, _MAX_SPARSE = 8192, 300_000
+_MAX_HYBRID, _MAX_SYMBOLIC, _MAX_SPARSE = 8192, 25_000, 300_000
 _MAX_DENSE_BYTES = 2 * 2**30
 # A sparse Jacobian takes few products to find, and its factors have a small dense block.
 _MAX_PRODUCTS, _MAX_SEPARATOR = 64, 1500
@@ -54,6 +58,8 @@ def choose(linear_solver: Any, system: System) -> Backend:
 
 def _automatic(system: System) -> Backend:
     n = system.y.size
+    if system.shrinks and not spanned.value and (backend := _symbolic(system)):
+        return backend
     if n <= _MAX_DENSE and not spanned.value:
         return _dense(system)
     if spanned.value or _on_many_devices(system):
@@ -64,6 +70,25 @@ def _automatic(system: System) -> Backend:
     if system.stepper and n <= _MAX_DENSE_STEPPER:
         return _dense(system)
     return Iterative.of(Krylov(), system) if system.stepper else _matrix_free(system)
+
+
+def _symbolic(system: System) -> Backend | None:
+    """An LU within the program, if its factors are small or at most half full."""
+    n = system.y.size
+    if (entries := Jacobian(system.fn, system.y).entries) is not None:
+        pattern: Pattern | None = Pattern.at(list(entries), n)
+    elif n <= _MAX_TINY:
+        pattern = Pattern.of(np.ones((n, n)), given=False)
+    else:
+        usable = n <= _MAX_SYMBOLIC and not _on_many_devices(system)
+        pattern = _cheap_pattern(system) if usable else None
+    plan = pattern and plan_for(pattern)
+    if plan is None or len(plan.filled) > max(_MAX_TINY**2, n * n / 2):
+        return None
+    # A long graph is a long loop, in which an accelerator would idle.
+    if plan.factorisation.size > MAX_STRAIGHT and jax.default_backend() != "cpu":
+        return None
+    return SymbolicLU("tiny" if n <= _MAX_TINY else "sparse", plan, stepper=True)
 
 
 def refined(backend: Backend) -> Backend:
@@ -84,6 +109,10 @@ def _worthwhile_pattern(system: System) -> Pattern | None:
     """The Jacobian's pattern, if a sparse factorisation is available and cheap."""
     if system.y.size > _MAX_SPARSE or jax.default_backend() != "cpu" or portable.value:
         return None
+    return _cheap_pattern(system)
+
+
+def _cheap_pattern(system: System) -> Pattern | None:
     try:
         pattern = detect(system, Limit(4 * _MAX_PRODUCTS * system.y.size, _MAX_TERMS))
     except Undetectable:

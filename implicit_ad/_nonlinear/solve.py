@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from .._compile.calls import in_groups, one_kernel, unless_many
+from .._compile.calls import as_solve, in_groups, unless_many
 from .._compile.context import cannot_tighten, step_limit
 from .._compile.trees import stop_gradient, when
 from .._core.failure import OnFailure
@@ -88,11 +88,12 @@ def solve(kind: Any, fn: Callable, y0: PyTree, args: Any, **keywords: Any) -> So
 # Compiled apart from the derivative, so that outside jit every mode shares the loop.
 @eqx.filter_jit
 def _iterate(inputs: tuple[Problem, Method, Vector], settings: tuple) -> Outcome:
-    (problem, solver, _), (steps, *watched) = inputs, settings
+    (problem, solver, y), (steps, *watched) = inputs, settings
+    size = max(y.size, problem.fn.program.shape[0].size)
 
     def run(inputs: Any, skip: Any = False) -> Outcome:
         driver = Driver(*inputs, *settings)
-        return one_kernel(lambda: driver.run(skip), tiny=problem.backend.tiny)
+        return as_solve(lambda: driver.run(skip), size)
 
     def run_many(inputs: Any) -> Outcome:
         outcome, settled = in_groups(lambda: plain_newton(inputs[0], inputs[2], steps))

@@ -14,6 +14,7 @@ from .._core.layout import Layout
 from .._core.tolerance import Tolerance
 from .._core.vectors import Flag, Scalar, Vector
 from .._linear.backend import Backend, Factors, Operator, linear_solve
+from .._linear.sparse.symbolic import SymbolicLU
 from .mass import apply
 from .norms import Groups
 from .switches.frozen import Modes, Reading, Switches
@@ -41,10 +42,6 @@ class Equation(eqx.Module):
     layout: Layout | None = eqx.field(static=True, default=None)
     switches: Switches | None = eqx.field(static=True, default=None)
     modes: Modes | None = None
-
-    @property
-    def tiny(self) -> bool:
-        return self.backend is not None and self.backend.tiny
 
     @property
     def eps(self) -> float:
@@ -76,6 +73,13 @@ class Equation(eqx.Module):
         """`mass @ v`."""
         return apply(self.mass, v)
 
+    def linearised(self, t: Scalar, y: Vector) -> Callable[[Vector], Vector]:
+        """Products with the field's Jacobian, differentiable in everything."""
+        field = lambda y: self.field(t, y)
+        if isinstance(self.backend, SymbolicLU):
+            return self.backend.linearised(field, y)
+        return lambda v: jax.jvp(field, (y,), (v,))[1]
+
     def factorise(self, t: Scalar, y: Vector, shift: Array) -> "IterationMatrix":
         """`mass - shift * J`, where `J` is the Jacobian of the field at `(t, y)`."""
         assert self.backend is not None, "Only an `implicit` stepper can factorise."
@@ -84,6 +88,11 @@ class Equation(eqx.Module):
         operator = Operator(matrix.matvec, like, (matrix.t, matrix.y, matrix.shift))
         if self.backend.dense:
             operator = dataclasses.replace(operator, dense=matrix.dense())
+        if isinstance(self.backend, SymbolicLU):
+            field = lambda y: matrix.equation.field(matrix.t, y)
+            jacobian = finite_part(self.backend.jacobian(field, matrix.y))
+            entries = self.backend.shifted(jacobian, matrix.shift)
+            operator = dataclasses.replace(operator, entries=entries)
         return dataclasses.replace(matrix, factors=self.backend.factorise(operator))
 
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._compile.calls import one_kernel
+from .._compile.calls import as_solve
 from .._compile.trees import put, rows_like, select, stop_gradient, take
 from .._compile.unstable import unvmap_any
 from .._core.display import report_end, report_fraction
@@ -58,16 +58,20 @@ def integrate(
     tape: Callable[[Node], Tape | None] | None = None,
     skip: Any = False,
     in_units: bool = False,
+    spare: bool = False,
 ) -> Trajectory:
     """Solve `problem`, without derivatives. Given a way to make a `tape`, it keeps a
     `History`. With `skip`, it stops at the start. Its tolerance may be `in_units` that an
-    earlier solve has found."""
+    earlier solve has found. A large batch does not keep a history that is `spare`."""
     problem = stop_gradient(problem)
-    run = lambda: _integrate(_Loop(problem, not in_units), tape, skip)
-    return one_kernel(run, tiny=problem.equation.tiny)
+    solve = lambda: _integrate(_Loop(problem, not in_units), tape, skip)
+    run, history = as_solve(solve, problem.y0.size, spare=spare)
+    return dataclasses.replace(run, history=history)
 
 
-def _integrate(loop: "_Loop", tape: Callable | None, skip: Any) -> Trajectory:
+def _integrate(
+    loop: "_Loop", tape: Callable | None, skip: Any
+) -> tuple[Trajectory, History | None]:
     problem, first = loop.problem, loop.start(skip)
     rows, segments = problem.max_steps + 1, None
     if problem.dense:
@@ -89,7 +93,7 @@ def _integrate(loop: "_Loop", tape: Callable | None, skip: Any) -> Trajectory:
         report_end("odeint", state.stats.code == Code.success)
     ys, segments = jax.tree.map(lambda x: x[:-1], (buffers.ys, buffers.segments))
     tolerance = loop.in_units(state).equation.tolerance
-    return Trajectory(ys, state.node, segments, state.stats, tolerance, buffers.history)
+    return Trajectory(ys, state.node, segments, state.stats, tolerance, None), buffers.history
 
 
 def _unfinished(carry: tuple) -> Flag:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from .._compile.devices import max_over_span, place_in_span, sum_over_span
@@ -46,6 +47,10 @@ class Groups:
             [x.ravel() for x in map(jnp.broadcast_to, columns, shapes)]
         )
 
+    def of_arrays(self, values: list) -> np.ndarray:
+        """For each group, the value of its array."""
+        return np.repeat(values, list(map(len, self._parts())))
+
     def largest_rms(self, x: Vector) -> Scalar:
         """The largest root mean square of any of the arrays, or infinity for NaN."""
         blocks = _blocks(x * x, _runs(list(self.sizes)))
@@ -53,9 +58,12 @@ class Groups:
         means = jnp.where(jnp.isnan(means), jnp.inf, means / place_in_span()[1])
         return jnp.sqrt(max_over_span(means.max()))
 
-    def _shapes(self) -> list[tuple[int, int]]:
+    def _parts(self) -> list[list[int]]:
         split = lambda i, n: [n] if n > LARGE or i in self.whole else [1] * n
-        return _runs([k for i, n in enumerate(self.sizes) for k in split(i, n)])
+        return [split(i, n) for i, n in enumerate(self.sizes)]
+
+    def _shapes(self) -> list[tuple[int, int]]:
+        return _runs([size for part in self._parts() for size in part])
 
 
 def _runs(sizes: list[int]) -> list[tuple[int, int]]:

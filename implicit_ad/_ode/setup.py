@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
 from .._compile.context import cannot_tighten, quiet
+from .._compile.formulas.reading import with_formulas
 from .._compile.tracing import Traced, trace
 from .._compile.trees import weak_float
 from .._core.layout import Layout, as_arrays, promote
@@ -132,9 +133,13 @@ class Setup:
 def with_backend(
     equation: Equation, solver: Any, t: Scalar, y: Vector, layout: Layout, args: PyTree
 ) -> Equation:
-    pattern = lambda y: equation.field(t, y) + apply(equation.mass, y)
-    backend = choose(solver, System(pattern, y, layout, args, stepper=True))
-    return dataclasses.replace(equation, backend=backend)
+    def pattern(y: Vector) -> Vector:
+        slope = equation.field(t, y)
+        return slope if equation.mass is None else slope + apply(equation.mass, y)
+
+    shrinks = equation.adaptive and equation.mass is None
+    system = System(pattern, y, layout, args, stepper=True, shrinks=shrinks)
+    return dataclasses.replace(equation, backend=choose(solver, system))
 
 
 def without_linear_solver(stepper: AbstractStepper) -> AbstractStepper:
@@ -162,7 +167,7 @@ def _trace_state(
     # An inner solve that fails at a trial step must only reject that step.
     with quiet(True), calling(fn, name, "t", "y", "args"):
         y = jnp.zeros(layout.size, layout.dtype)
-        return with_forward_mode(trace(flat, (fn, args), t, y).pinned())
+        return with_formulas(with_forward_mode(trace(flat, (fn, args), t, y).pinned()))
 
 
 def _numbers(out: PyTree) -> PyTree:

@@ -6,6 +6,7 @@ An operation that only moves entries is run on their numbers, to see where they 
 
 import functools
 import hashlib
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -14,6 +15,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
+from ..._compile.formulas.call import formulas_p
 from ..._compile.jaxprs import as_function, interpret
 from ..._compile.tracing import trace
 from ..._compile.trees import is_inexact, is_tracer
@@ -88,6 +90,8 @@ def _equation(eqn: Any, inputs: list, limit: Limit) -> list[_Value]:
     if name == "cond":
         branches = [_run(branch, inputs[1:], limit) for branch in eqn.params["branches"]]
         return [_union(list(results)) for results in zip(*branches, strict=True)]
+    if eqn.primitive is formulas_p:
+        return _through_formulas(eqn, inputs)
     shapes, out = [v.aval.shape for v in eqn.invars], eqn.outvars[0].aval.shape
     # Float32 holds the numbers of this many entries exactly.
     Limit(min(limit.entries, 2**24)).check(max(map(math.prod, [*shapes, out])))
@@ -103,6 +107,20 @@ def _equation(eqn: Any, inputs: list, limit: Limit) -> list[_Value]:
         stacked = sparse.vstack([inputs[i] for i in linear], format="csr")
         return [rows(stacked, x) for x in _apply(eqn, inputs, numbered)]
     return [_union([_summed(eqn, inputs, i, limit) for i in linear])]
+
+
+def _through_formulas(eqn: Any, inputs: list) -> list[_Value]:
+    call, width = eqn.params["call"], next(filter(sparse.issparse, inputs)).shape[1]
+    if call.batched[0]:
+        raise Undetectable("it maps scalar formulas over a batch")
+    nothing = lambda v: sparse.csr_array((v.aval.size, width), dtype=bool)
+    pairs = zip(inputs, eqn.invars, strict=True)
+    rows = sparse.vstack([x if sparse.issparse(x) else nothing(v) for x, v in pairs])
+    pairs = [(i, j) for i, read in enumerate(call.graph.inputs_read()) for j in read]
+    reads = np.ones(len(pairs), bool), np.array(pairs, np.int32).reshape(-1, 2).T
+    reach = sparse.csr_array(reads, (len(call.graph.outputs), call.count)) @ rows.tocsr()
+    ends = np.cumsum([0, *(v.aval.size for v in eqn.outvars)])
+    return [reach[a:b] for a, b in itertools.pairwise(ends)]
 
 
 def _summed(eqn: Any, inputs: list, i: int, limit: Limit) -> _Value:

@@ -43,6 +43,12 @@ class Pattern:
         key = hashlib.sha256(content).digest()
         return _shared(cls(matrix, given, key))
 
+    @classmethod
+    def at(cls, where: list[tuple[int, int]], n: int) -> "Pattern":
+        """From each entry's row and column."""
+        entries = np.ones(len(where), bool), np.array(where, np.int32).reshape(-1, 2).T
+        return cls.of(scipy.sparse.coo_array(entries, (n, n)), given=False)
+
     def __hash__(self) -> int:
         return hash(self.key)
 

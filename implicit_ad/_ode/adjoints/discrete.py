@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..._compile.calls import one_kernel
+from ..._compile.calls import as_solve, can_keep
 from ..._compile.custom_jvp import fixed_custom_jvp
 from ..._compile.trees import (
     floats,
@@ -24,7 +24,7 @@ from ..._core.derivatives import Derivatives, Slot, attach
 from ..._core.layout import Layout
 from ..._core.results import Code, first_failure
 from ..._core.solution import Solution
-from ..._core.vectors import Count, Flag, Scalar, max_norm
+from ..._core.vectors import Count, Scalar, max_norm
 from ..loop import integrate
 from ..outcome import to_solution
 from ..problem import Node, Problem
@@ -81,7 +81,8 @@ def _trajectory(
 def _trajectory_jvp(frozen: tuple, primals: tuple, tangents: tuple) -> tuple:
     (adjoint, problem), point, direction = frozen, primals[0], without_zeros(tangents[0])
     cuts = problem.switches is not None and problem.switches.for_order(1) is not None
-    run = integrate(problem, None if cuts else functools.partial(adjoint._tape, problem))
+    tape = None if cuts else functools.partial(adjoint._tape, problem)
+    run = integrate(problem, tape, spare=not problem.dense)
     rules, run = (
         Retraced.of(adjoint, problem, run),
         dataclasses.replace(run, history=None),
@@ -127,6 +128,10 @@ class Retraced(Derivatives):
         problem = problem.with_equation(tolerance=tolerance)
         return cls(problem.on_failure, problem, run.history, run.stats, rtol, adjoint)
 
+    def in_batch(self, members: Any) -> "Retraced":
+        kept = self.problem.dense or can_keep(self.history, members)
+        return self if kept else dataclasses.replace(self, history=None)
+
     def forward(self, point: list[Array], directions: list[Slot]) -> tuple:
         report, code = self.judged(self.sweep(point, directions))
         return report.results, code
@@ -163,15 +168,15 @@ class Retraced(Derivatives):
 
     def judged(self, sweep: Sweep) -> tuple[Report, Count]:
         problem, reverse = sweep.problem, isinstance(sweep, ReverseSweep)
-        course, code = self._course(problem, taped=reverse and not sweep.directions)
 
-        def run() -> tuple[Report, Flag]:
-            if self.adjoint.error_control and problem.equation.adaptive:
-                return refined(sweep, course, self.rtol)
-            return sweep.run(course, None)[0], jnp.array(False)
+        def run() -> tuple[Report, Count]:
+            course, code = self._course(problem, taped=reverse and not sweep.directions)
+            if not (self.adjoint.error_control and problem.equation.adaptive):
+                return sweep.run(course, None)[0], code
+            report, failed = refined(sweep, course, self.rtol)
+            return report, jnp.where(failed, jnp.int32(Code.derivative_max_steps), code)
 
-        report, failed = one_kernel(run, tiny=reverse and problem.equation.tiny)
-        return report, jnp.where(failed, jnp.int32(Code.derivative_max_steps), code)
+        return as_solve(run, problem.y0.size, anchor=self.stats.steps)
 
     def _course(self, problem: Problem, taped: bool) -> tuple[Course, Count]:
         """The value's steps or, if they will not serve, those of another solve."""

@@ -14,21 +14,23 @@ import dataclasses
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from ..._compile.batching import shared_max
 from ..._compile.devices import max_over_span
-from ..._compile.trees import put, select, take
-from ..._compile.unstable import unvmap_any
+from ..._compile.trees import put, select, take, with_floats
+from ..._compile.unstable import unvmap_any, unvmap_max
 from ..._core.derivatives import Slot
 from ..._core.vectors import Count, Flag, Scalar, Vector, all_finite
-from ..norms import SLACK, Groups, Sizes
+from ..norms import LARGE, SLACK, Groups, Sizes
 from ..problem import Problem
 from ..trajectory import History
+from .layer import Layer
 from .recurrence import Course
 from .splitting import split
 
-_MEASURE, _REHEARSE, _LOCATE, _DONE = range(4)
+_GRADE, _MEASURE, _REHEARSE, _LOCATE, _DONE = range(5)
 # An estimate says little about a step that is far too long, so a round splits it at most
 # this often. The rounds can then shorten a step to the precision of its time.
 _MAX_PARTS, _MAX_ROUNDS = 16, 14
@@ -101,6 +103,19 @@ class Sweep(abc.ABC):
     def groups(self) -> Groups:
         """Those of the entries that it judges."""
 
+    @property
+    def starts(self) -> np.ndarray:
+        """Which of those groups are derivatives in the start alone."""
+        return np.zeros(len(self.groups), bool)
+
+    @property
+    def has_layer(self) -> bool:
+        """Whether it is a derivative in single entries of a stiff problem's start."""
+        problem = self.problem
+        moves = with_floats(problem, range(len(self.point))).y0 in problem.moving
+        single = min(problem.equation.groups(problem.y0).sizes) <= LARGE
+        return moves and single and problem.stepper.implicit
+
     @abc.abstractmethod
     def zeros(self) -> list[Array]:
         """Like its results."""
@@ -122,18 +137,19 @@ class _State(eqx.Module):
     misses: Float[Array, " steps"]
     report: Report
     noise: Sizes
+    layer: Layer | None
 
 
 def refined(sweep: Sweep, course: Course, rtol: Scalar) -> tuple[Report, Flag]:
     """The results on steps that bring them within `rtol`, and whether there are none."""
     problem, groups, dtype = sweep.problem, sweep.groups, rtol.dtype
 
-    def once(carry: tuple[_State, Flag]) -> tuple[_State, Flag]:
-        old, stale = carry
-        steps = jnp.where(old.phase == _DONE, 0, old.steps)
-        focus = _focus(old, rtol, course.steps)
+    def once(carry: tuple[_State, Count]) -> tuple[_State, Count]:
+        old, taped = carry
+        steps = jnp.where((old.phase == _DONE) | (old.phase == _GRADE), 0, old.steps)
+        focus, longest = _focus(old, rtol, course.steps), unvmap_max(steps)
         new, blame, history = sweep.run(
-            Course(old.history, steps, course.reached, stale), focus
+            Course(old.history, steps, course.reached, longest != taped), focus
         )
         report = select(old.phase == _MEASURE, new, old.report)
         sample = _NOISE_MARGIN * groups.measure(new.checksum - report.checksum)
@@ -141,11 +157,16 @@ def refined(sweep: Sweep, course: Course, rtol: Scalar) -> tuple[Report, Flag]:
         noise = jnp.where(louder, sample, old.noise)
         assert blame is not None
         state = dataclasses.replace(old, history=history, report=report, noise=noise)
-        return _proceed(problem, state, blame), jnp.array(True)
+        state = _proceed(sweep, state, blame)
+        # The tape serves another sweep of just as many steps, unless any was split.
+        taped = jnp.where(longest > 0, longest, taped)
+        return state, jnp.where(unvmap_any(state.steps > old.steps), -1, taped)
 
     zero, no = jnp.zeros(len(groups), dtype), jnp.array(False)
+    layer = Layer.of(problem, rtol, course.steps) if sweep.has_layer else None
+    first = _MEASURE if layer is None else _GRADE
     start = _State(
-        phase=jnp.where(course.steps > 0, _MEASURE, _DONE).astype(jnp.int32),
+        phase=jnp.where(course.steps > 0, first, _DONE).astype(jnp.int32),
         rounds=jnp.int32(0),
         failed=no,
         full=no,
@@ -156,9 +177,10 @@ def refined(sweep: Sweep, course: Course, rtol: Scalar) -> tuple[Report, Flag]:
             sweep.zeros(), zero, zero, zero, jnp.zeros(sum(groups.sizes), dtype)
         ),
         noise=zero,
+        layer=layer,
     )
     unfinished = lambda carry: unvmap_any(carry[0].phase != _DONE)
-    end, _ = jax.lax.while_loop(unfinished, once, (start, no))
+    end, _ = jax.lax.while_loop(unfinished, once, (start, unvmap_max(course.steps)))
     report = dataclasses.replace(end.report, allowed=end.report.allowed + end.noise)
     return report, end.failed
 
@@ -176,9 +198,10 @@ def _focus(state: _State, rtol: Scalar, steps: Count) -> Focus:
     )
 
 
-def _proceed(problem: Problem, state: _State, blame: Blame) -> _State:
+def _proceed(sweep: Sweep, state: _State, blame: Blame) -> _State:
     """What follows a sweep."""
-    report, phase, order = state.report, state.phase, problem.controller.order
+    problem, report, phase, layer = sweep.problem, state.report, state.phase, state.layer
+    order = problem.controller.order
     excess = report.error / (report.allowed + state.noise)
     own = max_over_span(jnp.where(excess > 1, excess, 0).max())
     finite = jnp.stack([all_finite(x) for x in report.results]).all()
@@ -187,24 +210,33 @@ def _proceed(problem: Problem, state: _State, blame: Blame) -> _State:
     )
     miss = shared_max(own, state.steps)
     # Halving every step cures a near miss for less than it costs to look for the cause.
-    halves = (phase == _MEASURE) & (state.rounds == 0) & (miss <= 2**order)
+    halves = (phase != _LOCATE) & (state.rounds == 0) & (miss <= 2**order)
     spent = (phase >= _REHEARSE) & (state.full | (state.rounds >= _MAX_ROUNDS))
-    done = (phase == _DONE) | (miss == 0) | spent
-    splits = ~done & (halves | (phase == _LOCATE))
+    grades = phase == _GRADE
+    done = (phase == _DONE) | ((miss == 0) & ~grades) | spent
+    splits = ~done & (grades | halves | (phase == _LOCATE))
+    even = jnp.where(grades, 1, 2)
+    if layer is not None:
+        # No step is blamed for an error that only the start has, so the layer is.
+        at_start = jnp.where(sweep.starts & (excess > 1), excess, 0).max()
+        at_start = shared_max(max_over_span(at_start), state.steps)
+        factor = jnp.clip((SLACK * at_start) ** (1 / order), 1, _MAX_PARTS)
+        layer = layer.finer(jnp.where(splits & (phase == _LOCATE), factor, 1))
     parts = lambda i: jnp.where(
-        halves, 2, _parts(take(blame.misses, i), blame, miss, order)
+        halves | grades, even, _parts(take(blame.misses, i), blame, miss, order)
     )
     steps = jnp.where(splits, state.steps, 0)
-    decisions, added, full = split(problem, state.history.decisions, steps, parts)
+    decisions, added, full = split(problem, state.history.decisions, steps, parts, layer)
     return dataclasses.replace(
         state,
         phase=jnp.where(done, _DONE, jnp.where(splits, _MEASURE, phase + 1)),
-        rounds=state.rounds + jnp.int32(splits),
+        rounds=state.rounds + jnp.int32(splits & ~grades),
         failed=state.failed | (spent & (phase != _DONE) & (own > 0) & finite),
         full=state.full | full,
         steps=state.steps + added,
         history=dataclasses.replace(state.history, decisions=decisions),
         misses=blame.misses,
+        layer=layer,
     )
 
 

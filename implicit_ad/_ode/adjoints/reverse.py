@@ -15,6 +15,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree
 
 from ..._compile.trees import floats, put, replace, rows_like, select, take, with_floats
@@ -72,6 +73,11 @@ class ReverseSweep(Sweep):
         network = {places[k] for k in network_arrays(fn.program, trained)}
         whole = frozenset(k for k, i in enumerate(self.wanted) if i in network)
         return Groups(tuple(Layout.of(self._chosen).sizes), whole)
+
+    @property
+    def starts(self) -> np.ndarray:
+        start = with_floats(self.problem, range(len(self.point))).y0
+        return self.groups.of_arrays([i == start for i in self.wanted])
 
     def zeros(self) -> list[Array]:
         return _zeros(self._chosen)
@@ -271,14 +277,17 @@ def _pull_twice(
     earlier = [jnp.where(focus.locating, 0, x) for x in earlier]
     peaks = [peak[None] for peak in states(with_floats(carry, gauge.peak))]
 
-    def trip(cotangent: Cotangent, _: None) -> tuple[Cotangent, _Bars]:
-        inputs_bar, carry_bar, weights = pull(cotangent)
+    def trip(_: Count, old: tuple) -> tuple:
+        inputs_bar, carry_bar, weights = pull(old[0])
         weights = map(above_rounding, weights, peaks)
-        return [*earlier, *_zeros(segment_bar), *weights], _Bars(inputs_bar, carry_bar)
+        following = [*earlier, *_zeros(segment_bar), *weights]
+        return following, old[2], _Bars(inputs_bar, carry_bar)
 
     no_weights = [rows_like(peak[0], 2) for peak in peaks]
-    _, both = jax.lax.scan(trip, [*bars.carry, *segment_bar, *no_weights], length=2)
-    return take(both, 0), jax.tree.map(finite_part, take(both, 1))
+    start = [*bars.carry, *segment_bar, *no_weights], _zeros(bars), _zeros(bars)
+    twice = unvmap_any(~focus.rehearsing)
+    _, first, last = jax.lax.fori_loop(jnp.int32(0), 1 + jnp.int32(twice), trip, start)
+    return select(twice, first, last), jax.tree.map(finite_part, last)
 
 
 def _vjp(fn: Callable, *args: PyTree) -> tuple[PyTree, Callable]:

@@ -1,4 +1,4 @@
-"""Splitting the steps of a solve into even parts. Its events and switches stay put."""
+"""Splitting the steps of a solve into parts. Its events and switches stay put."""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,21 +11,31 @@ from ..._compile.unstable import unvmap_max
 from ..._core.vectors import Count, Flag, Scalar
 from ..controller import smallest_step
 from ..problem import Decision, Problem
+from .layer import Layer
 
 
 def split(
-    problem: Problem, decisions: Decision, steps: Count, parts: Callable[[Count], Count]
+    problem: Problem,
+    decisions: Decision,
+    steps: Count,
+    parts: Callable[[Count], Count],
+    layer: Layer | None,
 ) -> tuple[Decision, Count, Flag]:
-    """`decisions`, with step `i` of the first `steps` in `parts(i)`, or in as many as
-    `max_steps` allows. Also how many steps that adds, and whether the limit was met."""
+    """`decisions`, with step `i` of the first `steps` in `parts(i)`, or in what the `layer`
+    needs, or in as many as `max_steps` allows. Also how many steps that adds, and whether
+    the limit was met."""
     count, zero, real = unvmap_max(steps), jnp.int32(0), problem.t0.dtype
+    place = lambda start, row: (abs(start - problem.t0), abs(row.end - start))
 
     def wish(decisions: Decision, i: Count) -> tuple[Decision, Scalar, Count]:
         """A step, its start, and how many more it should become."""
         row, before = take(decisions, i), take(decisions, jnp.maximum(i - 1, 0)).end
         start = jnp.where(i > 0, before, problem.t0)
         most = abs(row.end - start) / smallest_step(row.end)
-        granted = jnp.minimum(parts(i).astype(real), most).astype(jnp.int32)
+        wanted = parts(i).astype(real)
+        if layer is not None:
+            wanted = jnp.maximum(wanted, layer.parts(*place(start, row)))
+        granted = jnp.minimum(wanted, most).astype(jnp.int32)
         return row, start, jnp.where(i < steps, jnp.maximum(granted - 1, 0), 0)
 
     total = jax.lax.fori_loop(zero, count, lambda i, n: n + wish(decisions, i)[2], zero)
@@ -43,7 +53,9 @@ def split(
         n = jnp.where(i < steps, last - first + 1, 0)
 
         def write(k: Count, decisions: Decision) -> Decision:
-            end = start + (row.end - start) * (k + 1).astype(real) / n.astype(real)
+            share = (k + 1).astype(real) / n.astype(real)
+            share = share if layer is None else layer.share(*place(start, row), share)
+            end = start + (row.end - start) * share
             own = dataclasses.replace(row, t1=jnp.where(n > 1, row.end, row.t1))
             part = select(k + 1 < n, row.passing(end), own)
             return put(decisions, jnp.where(k < n, first + k, problem.max_steps), part)

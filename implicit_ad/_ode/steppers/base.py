@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
+from numpy.polynomial import polynomial
 
 from ..._core.vectors import Scalar, Vector, matmul
 from ..equation import Equation, IterationMatrix, later
 
 # Away from the nodes and the middle, where the defects of the interpolants vanish.
-_DEFECT_AT = 0.3
+DEFECT_AT = 0.3
 
 
 class Step(eqx.Module):
@@ -107,6 +108,13 @@ class DenseWeights:
         """From the coefficients of `theta`, `theta**2` and so on, which sum to `b`."""
         return cls(b, -np.cumsum(powers[:0:-1], axis=0)[::-1])
 
+    def with_slopes(self, theta: float) -> tuple[np.ndarray, np.ndarray]:
+        """The weights at `theta`, and their derivatives."""
+        h = polynomial.polyval(theta, self.bubble)
+        slope = polynomial.polyval(theta, polynomial.polyder(self.bubble))
+        weights = theta * (self.b + (1 - theta) * h)
+        return weights, self.b + (1 - 2 * theta) * h + theta * (1 - theta) * slope
+
     def __call__(self, theta: Scalar) -> Array:
         bubble = jnp.zeros(self.b.shape, theta.dtype)
         for row in self.bubble[::-1]:
@@ -150,7 +158,7 @@ def defect_error(
     """
     if not (equation.adaptive and equation.interpolates):
         return None
-    theta = jnp.asarray(_DEFECT_AT, dt.dtype)
+    theta = jnp.asarray(DEFECT_AT, dt.dtype)
     y, slope = jax.jvp(interpolant, (theta,), (jnp.ones_like(theta),))
     defect = equation.mass_product(slope) / dt - equation.field(later(t, theta * dt), y)
     return matrix.solve(matrix.shift * defect)

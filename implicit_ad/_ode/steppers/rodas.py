@@ -7,8 +7,13 @@ With `J` and `f_t` taken at the start of the step, its stages `k` satisfy
 
 Its derivative comes from these equations, all at once. That takes one batched derivative
 of the field and one substitution, and never differentiates a factorisation.
+
+The interpolant's defect, as in `defect_error`, has the same form. It is a ninth stage, so
+that it puts no more copies of the field into the program.
 """
 
+import dataclasses
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -18,12 +23,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ..._compile.jaxprs import equations
-from ..._compile.trees import stop_gradient
+from ..._compile.trees import put, stop_gradient, take
 from ..._core.vectors import Flag, Scalar, Vector, all_finite
 from ..equation import Equation, IterationMatrix, finite_part, later, transposed
-from .base import AbstractStepper, DenseWeights, Polynomial, Step, combine, defect_error
+from .base import DEFECT_AT, AbstractStepper, DenseWeights, Polynomial, Step, combine
 from .stages import Direct, as_root
-from .tableaus import RODAS5P
+from .tableaus import RODAS5P, RosenbrockTableau
 
 Stages = Float[Array, "stages n"]
 
@@ -50,20 +55,34 @@ class Rodas5P(AbstractStepper):
     ) -> Step:
         start, y = y, _off_singularity(equation, t, y, dt)
         matrix = equation.factorise(t, y, _GAMMA * dt)
-        stages, ok = _solve_stages(matrix, stop_gradient(dt))
-        jacobian = _StageJacobian(matrix, stop_gradient(dt), stages)
-        residual = lambda stages: _residual(equation, t, y, dt, stages)
+        judged = equation.adaptive and equation.interpolates
+        tableau = _with_defect() if judged else RODAS5P
+        stages, ok = _solve_stages(tableau, matrix, stop_gradient(dt))
+        jacobian = _StageJacobian(tableau, matrix, stop_gradient(dt), stages)
+        residual = lambda stages: _residual(tableau, equation, t, y, dt, stages)
         stages = as_root(stages, residual, Direct(jacobian))
-        interpolant = Polynomial(start, stages, _DENSE)
         return Step(
-            y=start + combine(_DENSE.b, stages),
-            error=stages[-1],
-            interpolant=interpolant,
+            y=start + combine(_DENSE.b, stages[:_COUNT]),
+            error=stages[_COUNT - 1],
+            interpolant=Polynomial(start, stages[:_COUNT], _DENSE),
             ok=ok,
-            interpolation_error=defect_error(equation, t, dt, interpolant, matrix),
+            interpolation_error=stages[_COUNT] if judged else None,
             evaluations=_COUNT,
             factorisations=1,
         )
+
+
+@functools.cache
+def _with_defect() -> RosenbrockTableau:
+    weights, slopes = _DENSE.with_slopes(DEFECT_AT)
+    bordered = lambda x, row: np.pad(np.vstack([x, row]), ((0, 0), (0, 1)))
+    return dataclasses.replace(
+        RODAS5P,
+        a=bordered(RODAS5P.a, weights),
+        coupling=bordered(RODAS5P.coupling, -slopes),
+        c=np.append(RODAS5P.c, DEFECT_AT),
+        d=np.append(RODAS5P.d, 0),
+    )
 
 
 def _off_singularity(equation: Equation, t: Scalar, y: Vector, dt: Scalar) -> Vector:
@@ -77,82 +96,106 @@ def _off_singularity(equation: Equation, t: Scalar, y: Vector, dt: Scalar) -> Ve
     return y + jnp.where(all_finite(test), 0, frozen.tolerance.rtol * dt * slope)
 
 
-def _residual(equation: Equation, t: Scalar, y: Vector, dt: Scalar, k: Stages) -> Stages:
+def _drift(equation: Equation, t: Scalar, y: Vector) -> Vector:
+    return jax.jvp(lambda t: equation.field(t, y), (t,), (jnp.ones_like(t),))[1]
+
+
+def _residual(
+    tableau: RosenbrockTableau,
+    equation: Equation,
+    t: Scalar,
+    y: Vector,
+    dt: Scalar,
+    k: Stages,
+) -> Stages:
+    jacobian, drift = equation.linearised(t, y), dt * _drift(equation, t, y)
+
     def stage(c: Scalar, d: Scalar, k: Vector, offset: Vector, coupled: Vector) -> Vector:
-        _, linear = jax.jvp(equation.field, (t, y), ((d * dt).astype(t.dtype), k))
-        slope = equation.field(later(t, c * dt), y + offset) + linear
+        slope = equation.field(later(t, c * dt), y + offset) + jacobian(k) + d * drift
         return equation.mass_product(k - _GAMMA * coupled) - _GAMMA * dt * slope
 
-    c, d = jnp.asarray(RODAS5P.c, y.dtype), jnp.asarray(RODAS5P.d, y.dtype)
-    return jax.vmap(stage)(c, d, k, combine(RODAS5P.a, k), combine(RODAS5P.coupling, k))
+    c, d = jnp.asarray(tableau.c, y.dtype), jnp.asarray(tableau.d, y.dtype)
+    return jax.vmap(stage)(c, d, k, _earlier(tableau.a, k), _earlier(tableau.coupling, k))
 
 
-def _solve_stages(matrix: IterationMatrix, dt: Scalar) -> tuple[Stages, Flag]:
+def _earlier(weights: np.ndarray, k: Stages) -> Stages:
+    """Each stage's sum over those before it. The last one need not be finite."""
+    return combine(weights[:, :-1], k[:-1])
+
+
+def _solve_stages(
+    tableau: RosenbrockTableau, matrix: IterationMatrix, dt: Scalar
+) -> tuple[Stages, Flag]:
     equation, t, y = matrix.equation, matrix.t, matrix.y
-    _, f_t = jax.jvp(lambda t: equation.field(t, y), (t,), (jnp.ones_like(t),))
-    drift = dt * finite_part(f_t)
-    c, d = jnp.asarray(RODAS5P.c, y.dtype), jnp.asarray(RODAS5P.d, y.dtype)
+    drift = dt * finite_part(_drift(equation, t, y))
+    c, d = jnp.asarray(tableau.c, y.dtype), jnp.asarray(tableau.d, y.dtype)
 
     def rhs(i: Array, offset: Vector) -> Vector:
-        return matrix.shift * (
-            equation.field(later(t, c[i] * dt), y + offset) + d[i] * drift
-        )
+        slope = equation.field(later(t, take(c, i) * dt), y + offset)
+        return matrix.shift * (slope + take(d, i) * drift)
 
-    return _sweep(matrix, rhs)
+    return _sweep(tableau, matrix, rhs)
 
 
-def _sweep(matrix: IterationMatrix, rhs: Any) -> tuple[Stages, Flag]:
+def _sweep(
+    tableau: RosenbrockTableau, matrix: IterationMatrix, rhs: Any
+) -> tuple[Stages, Flag]:
     """Solve `W k_i = rhs(i, sum_j a_ij k_j) + gamma M sum_j C_ij k_j`, stage by stage."""
-    y = matrix.y
-    a = jnp.asarray(RODAS5P.a, y.dtype)
-    coupling = jnp.asarray(_GAMMA * RODAS5P.coupling, y.dtype)
+    y, count = matrix.y, len(tableau.c)
+    a = jnp.asarray(tableau.a, y.dtype)
+    coupling = jnp.asarray(_GAMMA * tableau.coupling, y.dtype)
 
     def stage(i: Array, carry: tuple[Stages, Flag]) -> tuple[Stages, Flag]:
         k, ok = carry
-        coupled = matrix.equation.mass_product(combine(coupling[i], k))
-        k_i, solved = matrix.substitute(rhs(i, combine(a[i], k)) + coupled)
-        return jax.lax.dynamic_update_index_in_dim(k, k_i, i, 0), ok & solved
+        coupled = matrix.equation.mass_product(combine(take(coupling, i), k))
+        k_i, solved = matrix.substitute(rhs(i, combine(take(a, i), k)) + coupled)
+        return put(k, i, k_i), ok & solved
 
-    start = jnp.zeros_like(y, shape=(_COUNT, y.size)), jnp.array(True)
-    return jax.lax.fori_loop(0, _COUNT, stage, start)
+    start = jnp.zeros_like(y, shape=(count, y.size)), jnp.array(True)
+    return jax.lax.fori_loop(0, count, stage, start)
 
 
 class _StageJacobian(eqx.Module):
     """The Jacobian of `_residual` in the stages. It is block lower triangular, with the
     step's own matrix on its diagonal."""
 
+    tableau: RosenbrockTableau = eqx.field(static=True)
     matrix: IterationMatrix
     dt: Scalar
     stages: Stages
 
     def substitute(self, b: Vector, transpose: bool) -> tuple[Vector, Flag]:
-        matrix, b = self.matrix, b.reshape(self.stages.shape)
-        times = later(matrix.t, RODAS5P.c.astype(self.dt.dtype) * self.dt)
-        points = matrix.y[None] + combine(RODAS5P.a, self.stages)
+        tableau, matrix, b = self.tableau, self.matrix, b.reshape(self.stages.shape)
+        times = later(matrix.t, tableau.c.astype(self.dt.dtype) * self.dt)
+        points = matrix.y[None] + _earlier(tableau.a, self.stages)
 
         def shifted_jacobian(i: Array, v: Vector) -> Vector:
-            field = lambda y: matrix.equation.field(times[i], y)
-            return matrix.shift * jax.jvp(field, (points[i],), (v,))[1]
+            field = lambda y: matrix.equation.field(take(times, i), y)
+            return matrix.shift * jax.jvp(field, (take(points, i),), (v,))[1]
 
         if transpose:
-            x, ok = _sweep_back(matrix, shifted_jacobian, b)
+            x, ok = _sweep_back(tableau, matrix, shifted_jacobian, b)
         else:
-            x, ok = _sweep(matrix, lambda i, offset: b[i] + shifted_jacobian(i, offset))
+            rhs = lambda i, offset: take(b, i) + shifted_jacobian(i, offset)
+            x, ok = _sweep(tableau, matrix, rhs)
         return x.ravel(), ok
 
 
-def _sweep_back(matrix: IterationMatrix, jacobian: Any, b: Stages) -> tuple[Stages, Flag]:
+def _sweep_back(
+    tableau: RosenbrockTableau, matrix: IterationMatrix, jacobian: Any, b: Stages
+) -> tuple[Stages, Flag]:
     """The transpose of `_sweep`: each stage, last first, passes its share to the rest."""
-    a = jnp.asarray(RODAS5P.a, b.dtype)
-    coupling = jnp.asarray(_GAMMA * RODAS5P.coupling, b.dtype)
+    a = jnp.asarray(tableau.a, b.dtype)
+    coupling = jnp.asarray(_GAMMA * tableau.coupling, b.dtype)
 
     def stage(done: Array, carry: tuple[Stages, Flag]) -> tuple[Stages, Flag]:
         x, ok = carry
-        i = _COUNT - 1 - done
-        x_i, solved = matrix.substitute(x[i], transpose=True)
+        i = len(b) - 1 - done
+        x_i, solved = matrix.substitute(take(x, i), transpose=True)
         through_field = transposed(lambda v: jacobian(i, v), x_i)(x_i)
         through_mass = transposed(matrix.equation.mass_product, x_i)(x_i)
-        x += jnp.outer(a[i], through_field) + jnp.outer(coupling[i], through_mass)
-        return jax.lax.dynamic_update_index_in_dim(x, x_i, i, 0), ok & solved
+        x += jnp.outer(take(a, i), through_field)
+        x += jnp.outer(take(coupling, i), through_mass)
+        return put(x, i, x_i), ok & solved
 
-    return jax.lax.fori_loop(0, _COUNT, stage, (b, jnp.array(True)))
+    return jax.lax.fori_loop(0, len(b), stage, (b, jnp.array(True)))

@@ -11,7 +11,7 @@ def _lower(*rows: list[float]) -> np.ndarray:
     return np.array([row + [0.0] * (size - len(row)) for row in ([], *rows)])
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class RosenbrockTableau:
     """In the transformed variables of Hairer & Wanner, Solving ODEs II, section IV.7.
 

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from ..._compile.formulas.reading import with_formulas
 from ..._compile.jaxprs import as_function, interpret
-from ..._compile.tracing import Program, Traced
+from ..._compile.tracing import Program, Traced, trace
 from ..._core.vectors import Scalar, Vector
 from ..norms import LARGE
 from ..search import Values
@@ -58,16 +59,25 @@ class Switches:
         return self.only(lambda site: site.jump or (order > 1 and few))
 
     def field(self, fn: Traced, t: Scalar, y: Vector, modes: Modes) -> Vector:
-        return _run(self, fn.consts, t, y, modes, None)[0]
+        return _slope(self, fn.consts, t, y, modes)
 
     def read(
         self, fn: Traced, t: Scalar, y: Vector, modes: Modes, margin: Values | None = None
     ) -> Reading:
         """Given a `margin`, a switch that is further from its boundary is not frozen."""
-        return _run(self, fn.consts, t, y, modes, margin)[1]
+        return _reading(self, fn.consts, t, y, modes, margin)
 
 
 @functools.partial(jax.jit, static_argnums=0)
+def _slope(switches: Switches, *inputs: Any) -> Vector:
+    return with_formulas(trace(lambda xs: _run(switches, *xs, None)[0], inputs))()  # type: ignore[call-arg]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _reading(switches: Switches, *inputs: Any) -> Reading:
+    return with_formulas(trace(lambda xs: _run(switches, *xs)[1], inputs))()
+
+
 def _run(
     switches: Switches, consts: list, t: Scalar, y: Vector, modes: Modes, margin: Any
 ) -> tuple[Vector, Reading]:

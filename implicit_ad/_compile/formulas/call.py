@@ -1,0 +1,126 @@
+"""The primitive that runs a graph on arrays."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from ..kernel import unfused
+from ..unstable import ShapedArray, ad, lowering_target, mlir, primitive
+from . import calculus, code
+from .graph import Graph
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A graph whose inputs and outputs are the entries of arrays of these shapes. Each
+    input is `batched` or not by each `vmap`, outermost first. Those axes lead."""
+
+    graph: Graph
+    inputs: tuple[Shape, ...]
+    outputs: tuple[Shape, ...]
+    batched: tuple[tuple[bool, ...], ...]
+
+    def __repr__(self) -> str:
+        return repr(self.graph)
+
+    @property
+    def count(self) -> int:
+        return sum(map(math.prod, self.inputs))
+
+    def bind(self, arrays: Sequence[Array]) -> list[Array]:
+        return formulas_p.bind(*arrays, call=self)
+
+
+def evaluate(graph: Graph, arrays: Sequence[Array], *shapes: Shape) -> list[Array]:
+    """The outputs of `graph` in arrays of these `shapes`, in every mode and order."""
+    inputs = tuple(x.shape for x in arrays)
+    return Call(graph, inputs, shapes, ((),) * len(arrays)).bind(arrays)
+
+
+def _entries(shapes: Sequence[Shape], chosen: Sequence[int]) -> tuple[int, ...]:
+    """The positions of the entries of the `chosen` arrays among those of all."""
+    ends = [0, *itertools.accumulate(map(math.prod, shapes))]
+    return tuple(k for i in chosen for k in range(ends[i], ends[i + 1]))
+
+
+def _run(*arrays: Array, call: Call, keep: Any = lambda x: x) -> list[Array]:
+    def member(*arrays: Array) -> list[Array]:
+        job = call.graph, arrays, list(map(math.prod, call.outputs))
+        small = call.graph.size <= code.MAX_STRAIGHT
+        flat = code.straight(*job, keep) if small else code.tabulated(*job)
+        return list(map(jnp.reshape, flat, call.outputs))
+
+    fn: Any = member
+    for level in reversed(list(zip(*call.batched, strict=True))):
+        fn = jax.vmap(fn, tuple(0 if flag else None for flag in level))
+    return fn(*arrays)
+
+
+def _lower(ctx: Any, *arrays: Any, call: Call) -> Any:
+    platforms, _, exported = lowering_target(ctx)
+    run = functools.partial(_run, call=call)
+    if platforms == ("cpu",) and not exported:
+        run = functools.partial(run, keep=unfused)
+    return mlir.lower_fun(run, multiple_results=True)(ctx, *arrays)
+
+
+def _abstract(*arrays: Any, call: Call) -> list[ShapedArray]:
+    if not all(x.sharding.mesh.empty for x in arrays):
+        # On a mesh, only JAX knows the types of the results.
+        return jax.make_jaxpr(functools.partial(_run, call=call))(*arrays).out_avals
+    sizes = {}
+    for x, flags in zip(arrays, call.batched, strict=True):
+        sizes.update(zip(itertools.compress(itertools.count(), flags), x.shape))  # noqa: B905
+    batch = [sizes[level] for level in sorted(sizes)]
+    return [ShapedArray((*batch, *shape), arrays[0].dtype) for shape in call.outputs]
+
+
+def _jvp(primals: Sequence, tangents: Sequence, *, call: Call) -> tuple[list, list]:
+    moving = [i for i, t in enumerate(tangents) if type(t) is not ad.Zero]
+    extended = lambda xs: (*xs, *(xs[i] for i in moving))
+    graph = calculus.tangent(call.graph, call.count, _entries(call.inputs, moving))
+    linear = Call(graph, extended(call.inputs), call.outputs, extended(call.batched))
+    return call.bind(primals), linear.bind([*primals, *(tangents[i] for i in moving)])
+
+
+def _transpose(cotangents: Sequence, *arrays: Any, call: Call) -> list:
+    linear = [i for i, x in enumerate(arrays) if ad.is_undefined_primal(x)]
+    given = [i for i, c in enumerate(cotangents) if type(c) is not ad.Zero]
+    if not given:
+        return [None] * len(arrays)
+    joined = lambda xs, cs: (
+        *(x for i, x in enumerate(xs) if i not in linear),
+        *(cs[i] for i in given),
+    )
+    entries = _entries(call.inputs, linear), _entries(call.outputs, given)
+    everywhere = [(True,) * len(call.batched[0])] * len(cotangents)
+    back = Call(
+        calculus.transposed(call.graph, call.count, *entries),
+        joined(call.inputs, call.outputs),
+        tuple(call.inputs[i] for i in linear),
+        joined(call.batched, everywhere),
+    )
+    results: list[Array | None] = [None] * len(arrays)
+    for i, x in zip(linear, back.bind(joined(arrays, cotangents)), strict=True):
+        results[i] = x.sum([k for k, own in enumerate(call.batched[i]) if not own])
+    return results
+
+
+def _batch(arrays: Sequence, axes: Sequence, *, call: Call) -> tuple[list, list]:
+    pairs = zip(axes, call.batched, strict=True)
+    call = dataclasses.replace(call, batched=tuple((i is not None, *b) for i, b in pairs))
+    leading = lambda x, axis: x if axis is None else jnp.moveaxis(x, axis, 0)
+    return call.bind(list(map(leading, arrays, axes))), [0] * len(call.outputs)
+
+
+formulas_p = primitive("formulas", _run, _abstract, _jvp, _transpose, _batch)
+mlir.register_lowering(formulas_p, _lower)

@@ -1,0 +1,156 @@
+"""Running a graph: a small one as straight-line code, and a large one from a table."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from ..calls import one_kernel
+from .graph import OPERATIONS, Graph
+
+# Straight-line code is six times as quick as the table, but XLA takes up to a millisecond
+# to compile each operation, and a gradient holds about fifteen graphs.
+MAX_STRAIGHT = 1500
+# What a trip of the table's loop costs beside its operations, in operations.
+_TRIP = 2
+
+
+def straight(
+    graph: Graph, arrays: Sequence[Array], sizes: Sequence[int], keep: Callable
+) -> list[Array]:
+    """The outputs, in flat arrays of these `sizes`. What is read twice gets `keep`."""
+    dtype = arrays[0].dtype
+    entries = [(x, i) for x in map(jnp.ravel, arrays) for i in range(x.size)]
+    reads = collections.Counter(graph.outputs)
+    reads.update(i for name, *xs in graph.nodes if name in OPERATIONS for i in {*xs})
+    values: list[Any] = []
+    for place, (name, *operands) in enumerate(graph.nodes):
+        if name == "input":
+            value = jax.lax.index_in_dim(*entries[operands[0]], keepdims=False)
+        elif name == "number":
+            value = np.asarray(float(operands[0]), dtype)
+        else:
+            value = OPERATIONS[name](*(values[i] for i in operands))
+            value = keep(value) if reads[place] > 1 and name in _CHEAP else value
+        values.append(value)
+
+    def joined(places: np.ndarray) -> Array:
+        runs = ((values[i], len(list(run))) for i, run in itertools.groupby(places))
+        return jax.lax.concatenate([jax.lax.broadcast(x, [n]) for x, n in runs], 0)
+
+    return list(map(joined, np.split(np.array(graph.outputs), np.cumsum(sizes)[:-1])))
+
+
+_CHEAP = "add", "sub", "mul"
+
+
+def tabulated(graph: Graph, arrays: Sequence[Array], sizes: Sequence[int]) -> list[Array]:
+    """The same by a loop, each of whose trips makes several operations of one kind."""
+    table, dtype = _table(graph, sum(x.size for x in arrays)), arrays[0].dtype
+    known = jnp.concatenate([*map(jnp.ravel, arrays), table.numbers.astype(dtype)])
+    trips, _, width = table.operands.shape
+
+    def trip(i: Array, values: Array) -> Array:
+        row = lambda x: jax.lax.dynamic_index_in_dim(
+            x, i, keepdims=False, allow_negative_indices=False
+        )
+        a, b, c = (_pick(values, places) for places in row(table.operands))
+        sign = row(table.signs).astype(dtype)
+        kinds = [functools.partial(_apply, kind, sign, a, b, c) for kind in table.kinds]
+        new = jax.lax.switch(row(table.kind), kinds)
+        return jax.lax.dynamic_update_slice(
+            values, new, [len(known) + width * i], allow_negative_indices=False
+        )
+
+    def run() -> Array:
+        values = jnp.pad(known, (0, trips * width))
+        values = jax.lax.fori_loop(np.int32(0), np.int32(trips), trip, values)
+        return _pick(values, table.outputs)
+
+    return list(jax.lax.split(one_kernel(run), sizes))
+
+
+def _apply(kind: str, sign: Array, a: Array, b: Array, c: Array) -> Array:
+    if kind == "product":
+        return sign * a * b + c
+    count = 3 if kind == "select_n" else 2 if kind in _BINARY else 1
+    return OPERATIONS[kind](*(a, b, c)[:count])
+
+
+_BINARY = "div", "pow", "max", "min", "lt", "le", "gt", "ge", "eq", "ne"
+
+
+def _pick(values: Array, places: Any) -> Array:
+    layout = jax.lax.GatherDimensionNumbers((), (0,), (0,))
+    return jax.lax.gather(values, places[:, None], layout, (1,), mode="promise_in_bounds")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Table:
+    """The values are the inputs, the `numbers`, and then the results of each trip. A trip
+    has a `kind` among the `kinds`, and three `operands` and a sign for each result."""
+
+    numbers: np.ndarray
+    kinds: tuple[str, ...]
+    kind: np.ndarray
+    operands: np.ndarray
+    signs: np.ndarray
+    outputs: np.ndarray
+
+
+@functools.lru_cache(maxsize=64)
+def _table(graph: Graph, count: int) -> _Table:
+    nodes = (*graph.nodes, ("number", "1.0"), ("number", "-0.0"))
+    steps = _steps(nodes, graph.outputs)
+    depths, batches = dict[int, int](), collections.defaultdict(list)
+    for place, (kind, _, *operands) in steps.items():
+        depths[place] = 1 + max(depths.get(i, 0) for i in operands)
+        batches[depths[place], kind].append(place)
+    cost = lambda w: sum(-(-len(x) // w) for x in batches.values()) * (w + _TRIP)
+    width = min((1, 2, 4, 8, 16, 32), key=cost)
+    trips = [
+        np.resize(batch[i : i + width], width).tolist()
+        for _, batch in sorted(batches.items())
+        for i in range(0, len(batch), width)
+    ]
+    numbers = [i for i, node in enumerate(nodes) if node[0] == "number"]
+    slots = np.array([node[1] if node[0] == "input" else 0 for node in nodes], np.uint32)
+    filled = np.concatenate([numbers, *trips])
+    slots[filled] = count + np.arange(len(filled))
+    rows = np.array([[steps[i][1:] for i in trip] for trip in trips]).transpose(0, 2, 1)
+    kinds, kind = np.unique([steps[trip[0]][0] for trip in trips], return_inverse=True)
+    return _Table(
+        numbers=np.array([float(nodes[i][1]) for i in numbers]),
+        kinds=tuple(kinds.tolist()),
+        kind=kind.astype(np.int32),
+        operands=slots[rows[:, 1:]],
+        signs=rows[:, 0].astype(np.int8),
+        outputs=slots[list(graph.outputs)],
+    )
+
+
+def _steps(nodes: Sequence[tuple], outputs: Sequence[int]) -> dict[int, tuple]:
+    """Each operation's kind, sign and three operands. Sums and products are all one kind,
+    `sign * a * b + c`. The last two nodes are one and zero."""
+    one, zero = len(nodes) - 2, len(nodes) - 1
+    reads = collections.Counter(outputs)
+    reads.update(i for name, *xs in nodes if name in OPERATIONS for i in xs)
+    absorbs = lambda i: nodes[i][0] == "mul" and reads[i] == 1
+    steps: dict[int, tuple] = {}
+    for place, (name, *xs) in enumerate(nodes):
+        if name in ("add", "sub"):
+            total, term = xs[::-1] if name == "add" and absorbs(xs[0]) else xs
+            factors = steps.pop(term)[2:4] if absorbs(term) else (term, one)
+            steps[place] = "product", 1 if name == "add" else -1, *factors, total
+        elif name in ("mul", "neg"):
+            steps[place] = "product", 1 if name == "mul" else -1, *(*xs, one)[:2], zero
+        elif name in OPERATIONS:
+            steps[place] = name, 1, *(*xs, one, one)[:3]
+    return steps

@@ -1,0 +1,62 @@
+"""Ways to run a function of a list of arrays over a batch.
+
+`levels` says which inputs have each batch axis, outermost first. Those axes lead.
+"""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from .trees import replace
+
+Levels = tuple[tuple[bool, ...], ...]
+
+
+def batch_shape(inputs: Sequence, levels: Levels) -> list[int]:
+    sizes, depths = [], [0] * len(inputs)
+    for level in levels:
+        first = level.index(True)
+        sizes.append(inputs[first].shape[depths[first]])
+        depths = [depth + flag for depth, flag in zip(depths, level, strict=True)]
+    return sizes
+
+
+def mapped(fn: Callable, levels: Levels, copies: int = 1) -> Callable:
+    """`fn` of `copies` lists of inputs, under `vmap`."""
+    for level in reversed(levels):
+        fn = jax.vmap(fn, ([0 if flag else None for flag in level],) * copies)
+    return fn
+
+
+def looped(fn: Callable, levels: Levels, own: Sequence[int]) -> Callable:
+    """The same, with a loop for each axis that one of the `own` inputs has."""
+    if not levels:
+        return fn
+    level, inner = levels[0], looped(fn, levels[1:], own)
+    if not any(level[i] for i in own):
+        return mapped(inner, (level,))
+    batched = [i for i, flag in enumerate(level) if flag]
+    member = lambda xs: lambda parts: inner(replace(xs, batched, parts))
+    return lambda xs: jax.lax.map(member(xs), [xs[i] for i in batched])
+
+
+def grouped(fn: Callable, levels: Levels, own: Sequence[int], most: int) -> Callable:
+    """The same, with a loop over groups of at `most` so many members."""
+    if not levels:
+        return fn
+    batched = [i for i, flag in enumerate(levels[0]) if flag]
+
+    def run(xs: list) -> list:
+        size = len(xs[batched[0]])
+        within = most // max(min(size, most), 1)
+        inner = mapped(grouped(fn, levels[1:], own, within), levels[:1])
+        if size <= most or not any(levels[0][i] for i in own):
+            return inner(xs)
+        count = -(-size // most)
+        members = np.resize(np.arange(size), (count, -(-size // count)))
+        group = lambda parts: inner(replace(xs, batched, parts))
+        outputs = jax.lax.map(group, [xs[i][members] for i in batched])
+        return [x.reshape(members.size, *x.shape[2:])[:size] for x in outputs]
+
+    return run

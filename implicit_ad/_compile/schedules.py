@@ -1,0 +1,115 @@
+"""How a call is compiled, once its batch and its device are known."""
+
+import dataclasses
+import enum
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from .jaxprs import equations
+from .kernel import HAS_KERNELS, as_kernel, fits_one_kernel, in_kernels, without_products
+from .mapping import Levels, batch_shape, grouped, looped, mapped
+from .unstable import Jaxpr, eval_jaxpr, pruned
+
+# From this many members on, a pass over a batch of small arrays pays for its dispatch.
+MANY = 64
+# A group of this many members fills the vector registers, and stays in the first cache.
+_GROUP = 32
+# The loops of the members that run together carry at most this much.
+_GROUP_BYTES = 256 * 2**20
+# A product with a matrix of more entries gains from being made for many members at once.
+_SHARED_MATRIX = 256
+
+
+class Schedule(enum.Enum):
+    """Where a call cannot be compiled so, it is inlined."""
+
+    INLINE = enum.auto()
+    IN_TURN = enum.auto()
+    IN_TURN_ON_ONE_CPU = enum.auto()
+    KERNEL = enum.auto()
+    IN_GROUPS = enum.auto()
+    SOLVE = enum.auto()
+    SMALL_SOLVE = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A `jaxpr` under `levels` of `vmap`. Its members differ in the `own` inputs."""
+
+    jaxpr: Jaxpr
+    own: tuple[int, ...]
+    levels: Levels
+
+    def member(self, inputs: list) -> list:
+        return eval_jaxpr(self.jaxpr, (), *inputs)
+
+    def plain(self, schedule: Schedule) -> Callable[[list], list]:
+        if schedule is Schedule.IN_TURN:
+            return looped(self.member, self.levels, self.own)
+        return mapped(self.member, self.levels)
+
+    def members(self, inputs: Sequence) -> int:
+        sizes = zip(batch_shape(inputs, self.levels), self.levels, strict=True)
+        return math.prod(n for n, level in sizes if any(level[i] for i in self.own))
+
+
+def on_one_device(
+    job: Job, schedule: Schedule, inputs: Sequence, cpu: bool
+) -> Callable[[list], list]:
+    """The way to run `job` on arrays of the types `inputs`."""
+    if schedule is Schedule.IN_TURN_ON_ONE_CPU and cpu:
+        return job.plain(Schedule.IN_TURN)
+    if schedule.value <= Schedule.IN_TURN_ON_ONE_CPU.value:
+        return job.plain(schedule)
+    job = dataclasses.replace(job, jaxpr=pruned(job.jaxpr))
+    most = max(_GROUP_BYTES // _carried_bytes(job.jaxpr), 1)
+    together = grouped(job.member, job.levels, job.own, most)
+    if not cpu:
+        return together
+    small = dataclasses.replace(job, jaxpr=without_products(job.jaxpr))
+    fits = fits_one_kernel(small.jaxpr)
+    if schedule is Schedule.IN_GROUPS:
+        run = grouped(small.member, job.levels, job.own, _GROUP)
+    elif _goes_in_turn(job, schedule, inputs, fits):
+        run = looped(small.member, job.levels, job.own)
+    else:
+        run = small.member if fits and not job.levels else together
+    if not HAS_KERNELS or not any(x.size for x in inputs):
+        return run
+    closed = jax.make_jaxpr(run)(list(inputs))
+    if not fits_one_kernel(closed.jaxpr):
+        return lambda xs: eval_jaxpr(in_kernels(closed.jaxpr), closed.consts, *xs)
+    whole = functools.partial(eval_jaxpr, closed.jaxpr, closed.consts)
+    return lambda xs: as_kernel(whole, closed.out_avals)(*xs)
+
+
+def _goes_in_turn(job: Job, schedule: Schedule, inputs: Sequence, fits: bool) -> bool:
+    """Whether members are better solved one by one, so that none waits for another.
+
+    They are not if they share a matrix product or a call to the host, nor if they are
+    many and small and each operation has to be dispatched.
+    """
+    if schedule is Schedule.KERNEL or not job.levels:
+        return False
+    if fits:
+        return True
+    parts = list(equations(job.jaxpr))
+    names = {eqn.primitive.name for eqn in parts}
+    shared = [x for i, x in enumerate(inputs) if not any(own[i] for own in job.levels)]
+    matrices = any(x.ndim > 1 and x.size > _SHARED_MATRIX for x in shared)
+    products = matrices and not names.isdisjoint(("dot_general", "conv_general_dilated"))
+    if products or job.jaxpr.effects or "foreign" in names:
+        return False
+    solves = Schedule.SOLVE, Schedule.SMALL_SOLVE
+    nested = any(eqn.params.get("schedule") in solves for eqn in parts)
+    return nested or schedule is Schedule.SOLVE or job.members(inputs) < MANY
+
+
+def _carried_bytes(jaxpr: Jaxpr) -> int:
+    loops = (eqn for eqn in equations(jaxpr) if eqn.primitive.name == "while")
+    size = lambda eqn: sum(v.aval.size * v.aval.dtype.itemsize for v in eqn.outvars)
+    return max([1, *map(size, loops)])
