@@ -136,12 +136,16 @@ def as_kernel(fn: Callable[..., list], results: Sequence) -> Callable[..., list]
     return run
 
 
-def unfused(x: Array) -> Array:
-    """`x`, which is computed once. XLA would compute it again for each of its readers."""
+def unfusing(arrays: Sequence[Array]) -> tuple[list[Array], Callable[[Array], Array]]:
+    """`arrays`, and a function for what is made from them. XLA computes each of those
+    once, where it would compute it again for each of its readers."""
     if not HAS_KERNELS:
-        return jax.lax.optimization_barrier(x)
-    # This release fuses across a barrier, but it repeats no division, and LLVM drops it.
-    return jax.lax.div(x, jax.lax.optimization_barrier(np.ones((), x.dtype)))
+        return jax.lax.optimization_barrier(list(arrays)), jax.lax.optimization_barrier
+    # This release fuses across a barrier, but it repeats no division. LLVM drops that if
+    # it sees the one, which the arrays keep from being moved out of a loop.
+    arrays, one = jax.lax.optimization_barrier((arrays, np.ones((), arrays[0].dtype)))
+    keep = lambda x: jax.lax.div(x, one)
+    return list(map(keep, arrays)), keep
 
 
 def without_products(jaxpr: Jaxpr) -> Jaxpr:

@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
-from ..kernel import unfused
+from ..mapping import mapped
 from ..unstable import ShapedArray, ad, lowering_target, mlir, primitive
 from . import calculus, code
 from .graph import Graph
@@ -52,24 +53,21 @@ def _entries(shapes: Sequence[Shape], chosen: Sequence[int]) -> tuple[int, ...]:
     return tuple(k for i in chosen for k in range(ends[i], ends[i + 1]))
 
 
-def _run(*arrays: Array, call: Call, keep: Any = lambda x: x) -> list[Array]:
-    def member(*arrays: Array) -> list[Array]:
-        job = call.graph, arrays, list(map(math.prod, call.outputs))
-        small = call.graph.size <= code.MAX_STRAIGHT
-        flat = code.straight(*job, keep) if small else code.tabulated(*job)
-        return list(map(jnp.reshape, flat, call.outputs))
-
-    fn: Any = member
-    for level in reversed(list(zip(*call.batched, strict=True))):
-        fn = jax.vmap(fn, tuple(0 if flag else None for flag in level))
-    return fn(*arrays)
+def _run(*arrays: Array, call: Call, cpu: bool = False) -> list[Array]:
+    levels, sizes = tuple(zip(*call.batched, strict=True)), map(math.prod, call.outputs)
+    pairs = zip(arrays, call.inputs, map(sum, call.batched), strict=True)
+    flat = [x.reshape(*x.shape[:rank], math.prod(shape)) for x, shape, rank in pairs]
+    parts = np.split(np.array(call.graph.outputs), np.cumsum(list(sizes))[:-1])
+    if call.graph.size <= code.MAX_STRAIGHT:
+        flat = code.straight(call.graph, flat, parts, levels, cpu)
+    else:
+        flat = mapped(functools.partial(code.tabulated, call.graph, parts), levels)(flat)
+    return [x.reshape(x.shape[:-1] + s) for x, s in zip(flat, call.outputs, strict=True)]
 
 
 def _lower(ctx: Any, *arrays: Any, call: Call) -> Any:
     platforms, _, exported = lowering_target(ctx)
-    run = functools.partial(_run, call=call)
-    if platforms == ("cpu",) and not exported:
-        run = functools.partial(run, keep=unfused)
+    run = functools.partial(_run, call=call, cpu=platforms == ("cpu",) and not exported)
     return mlir.lower_fun(run, multiple_results=True)(ctx, *arrays)
 
 

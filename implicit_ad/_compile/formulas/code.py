@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,11 @@ import numpy as np
 from jaxtyping import Array
 
 from ..calls import one_kernel
+from ..kernel import unfusing
+from ..mapping import Levels, mapped
 from .graph import OPERATIONS, Graph
+
+Parts = Sequence[np.ndarray]
 
 # Straight-line code is six times as quick as the table, but XLA takes up to a millisecond
 # to compile each operation, and a gradient holds about fifteen graphs.
@@ -23,38 +27,51 @@ _TRIP = 2
 
 
 def straight(
-    graph: Graph, arrays: Sequence[Array], sizes: Sequence[int], keep: Callable
+    graph: Graph, arrays: list[Array], parts: Parts, levels: Levels, cpu: bool
 ) -> list[Array]:
-    """The outputs, in flat arrays of these `sizes`. What is read twice gets `keep`."""
-    dtype = arrays[0].dtype
-    entries = [(x, i) for x in map(jnp.ravel, arrays) for i in range(x.size)]
+    """The values at the places in each of `parts`, from flat `arrays` under `levels` of
+    `vmap`. The batch goes last while they are computed, so that it is contiguous."""
+    arrays = [jnp.moveaxis(x, -1, 0) for x in arrays]
+    arrays, keep = unfusing(arrays) if cpu else (arrays, lambda x: x)
+    entries = [(k, i) for k, x in enumerate(arrays) for i in range(len(x))]
+    read = [entries[node[1]] for node in graph.nodes if node[0] == "input"]
+    read += [(k, 0) for k in range(len(arrays))]  # Each batch axis must have an input.
+    inputs = [jax.lax.index_in_dim(arrays[k], i, keepdims=False) for k, i in read]
+    runs = [[(i, len([*run])) for i, run in itertools.groupby(part)] for part in parts]
+
+    def compute(inputs: list[Array]) -> list[list[Array]]:
+        values = _values(graph, iter(inputs), keep, inputs[0].dtype)
+        return [[values[i] for i, _ in part] for part in runs]
+
+    def joined(values: list[Array], part: list) -> Array:
+        rows = (jax.lax.broadcast(x, [n]) for x, (_, n) in zip(values, part, strict=True))
+        return jnp.moveaxis(jax.lax.concatenate(list(rows), 0), 0, -1)
+
+    levels = tuple(tuple(level[k] for k, _ in read) for level in levels)
+    return list(map(joined, mapped(compute, levels)(inputs), runs))
+
+
+def _values(graph: Graph, inputs: Iterator, keep: Callable, dtype: Any) -> list:
     reads = collections.Counter(graph.outputs)
     reads.update(i for name, *xs in graph.nodes if name in OPERATIONS for i in {*xs})
     values: list[Any] = []
     for place, (name, *operands) in enumerate(graph.nodes):
         if name == "input":
-            value = jax.lax.index_in_dim(*entries[operands[0]], keepdims=False)
+            value = next(inputs)
         elif name == "number":
             value = np.asarray(float(operands[0]), dtype)
         else:
             value = OPERATIONS[name](*(values[i] for i in operands))
-            value = keep(value) if reads[place] > 1 and name in _CHEAP else value
+            shared = reads[place] > 1 and name in ("add", "sub", "mul")
+            value = keep(value) if shared else value
         values.append(value)
-
-    def joined(places: np.ndarray) -> Array:
-        runs = ((values[i], len(list(run))) for i, run in itertools.groupby(places))
-        return jax.lax.concatenate([jax.lax.broadcast(x, [n]) for x, n in runs], 0)
-
-    return list(map(joined, np.split(np.array(graph.outputs), np.cumsum(sizes)[:-1])))
+    return values
 
 
-_CHEAP = "add", "sub", "mul"
-
-
-def tabulated(graph: Graph, arrays: Sequence[Array], sizes: Sequence[int]) -> list[Array]:
+def tabulated(graph: Graph, parts: Parts, arrays: list[Array]) -> list[Array]:
     """The same by a loop, each of whose trips makes several operations of one kind."""
     table, dtype = _table(graph, sum(x.size for x in arrays)), arrays[0].dtype
-    known = jnp.concatenate([*map(jnp.ravel, arrays), table.numbers.astype(dtype)])
+    known = jnp.concatenate([*arrays, table.numbers.astype(dtype)])
     trips, _, width = table.operands.shape
 
     def trip(i: Array, values: Array) -> Array:
@@ -74,7 +91,7 @@ def tabulated(graph: Graph, arrays: Sequence[Array], sizes: Sequence[int]) -> li
         values = jax.lax.fori_loop(np.int32(0), np.int32(trips), trip, values)
         return _pick(values, table.outputs)
 
-    return list(jax.lax.split(one_kernel(run), sizes))
+    return list(jax.lax.split(one_kernel(run), list(map(len, parts))))
 
 
 def _apply(kind: str, sign: Array, a: Array, b: Array, c: Array) -> Array:

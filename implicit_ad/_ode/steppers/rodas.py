@@ -120,7 +120,8 @@ def _residual(
 
 def _earlier(weights: np.ndarray, k: Stages) -> Stages:
     """Each stage's sum over those before it. The last one need not be finite."""
-    return combine(weights[:, :-1], k[:-1])
+    columns = weights.T[:-1, :, None].astype(k.dtype)
+    return sum(column * k[None, j] for j, column in enumerate(columns))  # type: ignore[return-value]
 
 
 def _solve_stages(
@@ -184,18 +185,18 @@ class _StageJacobian(eqx.Module):
 def _sweep_back(
     tableau: RosenbrockTableau, matrix: IterationMatrix, jacobian: Any, b: Stages
 ) -> tuple[Stages, Flag]:
-    """The transpose of `_sweep`: each stage, last first, passes its share to the rest."""
-    a = jnp.asarray(tableau.a, b.dtype)
-    coupling = jnp.asarray(_GAMMA * tableau.coupling, b.dtype)
+    """The transpose of `_sweep`: each stage, last first, takes its share of the rest."""
+    a = jnp.asarray(tableau.a.T, b.dtype)
+    coupling = jnp.asarray(_GAMMA * tableau.coupling.T, b.dtype)
 
-    def stage(done: Array, carry: tuple[Stages, Flag]) -> tuple[Stages, Flag]:
-        x, ok = carry
-        i = len(b) - 1 - done
-        x_i, solved = matrix.substitute(take(x, i), transpose=True)
+    def stage(done: Array, carry: tuple[Stages, Stages, Flag]) -> tuple:
+        (x, pulled, ok), i = carry, len(b) - 1 - done
+        coupled = combine(take(coupling, i), x)
+        coupled = transposed(matrix.equation.mass_product, coupled)(coupled)
+        rhs = take(b, i) + combine(take(a, i), pulled) + coupled
+        x_i, solved = matrix.substitute(rhs, transpose=True)
         through_field = transposed(lambda v: jacobian(i, v), x_i)(x_i)
-        through_mass = transposed(matrix.equation.mass_product, x_i)(x_i)
-        x += jnp.outer(take(a, i), through_field)
-        x += jnp.outer(take(coupling, i), through_mass)
-        return put(x, i, x_i), ok & solved
+        return put(x, i, x_i), put(pulled, i, through_field), ok & solved
 
-    return jax.lax.fori_loop(0, len(b), stage, (b, jnp.array(True)))
+    start = jnp.zeros_like(b), jnp.zeros_like(b), jnp.array(True)
+    return jax.lax.fori_loop(0, len(b), stage, start)[::2]
