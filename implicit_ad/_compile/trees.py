@@ -10,6 +10,8 @@ from jaxtyping import Array, Bool, PyTree
 
 from .unstable import Tracer, convert_element_type_p, unvmap_any
 
+_NO_WRAP: Any = {"allow_negative_indices": False}
+
 
 def is_tracer(x: Any) -> bool:
     return isinstance(x, Tracer)
@@ -82,13 +84,14 @@ def with_floats(tree: PyTree, new: Sequence[Any]) -> PyTree:
 
 
 def take(tree: PyTree, i: Any) -> PyTree:
-    """Row `i` of each leaf."""
-    return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, i, 0, False), tree)
+    """Row `i` of each leaf, or the nearest that it has."""
+    row = lambda x: jax.lax.dynamic_index_in_dim(x, i, 0, False, **_NO_WRAP)
+    return jax.tree.map(row, tree)
 
 
 def put(tree: PyTree, i: Any, row: PyTree) -> PyTree:
     """`tree`, with `row` as row `i` of each leaf."""
-    update = lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new, i, 0)
+    update = lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new, i, 0, **_NO_WRAP)
     return jax.tree.map(update, tree, row)
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
+from .._compile.calls import one_kernel
 from .._compile.sharding import on_any_mesh
 from .._compile.trees import stop_gradient
 from .._core.failure import OnFailure
@@ -23,13 +24,15 @@ from .adjoints.settled import along_trajectory
 from .equation import Equation
 from .loop import integrate
 from .odeint import checked_max_steps, report
+from .norms import SLACK
 from .outcome import statistics
 from .problem import Problem
+from .settling import time_scale
 from .setup import Setup
 from .steppers.base import AbstractStepper
 
-# A disturbance that four backward Euler steps, each as long as the whole solve, shrink
-# by this much has been forgotten. A conserved one keeps about 1/sqrt(n) of itself.
+# A disturbance that four long backward Euler steps shrink by this much has been
+# forgotten. A conserved one keeps about 1/sqrt(n) of itself.
 _FORGOTTEN = 1e-5
 
 
@@ -107,7 +110,8 @@ def _solve(problem: Problem, backend: Backend, layout: Layout) -> Solution:
     )
     t, y = run.last.t, run.last.y
     ok = run.stats.code == Code.success
-    inputs = problem, backend, run, _forgets_its_start(equation, t, y) & ok
+    regular = one_kernel(lambda: _forgets_its_start(equation, t, y))
+    inputs = problem, backend, run, regular & ok
     if problem.on_failure is OnFailure.RAISE:
         value = _differentiable(inputs, skip=~ok)
     else:
@@ -118,18 +122,31 @@ def _solve(problem: Problem, backend: Backend, layout: Layout) -> Solution:
 
 
 def _forgets_its_start(equation: Equation, t: Scalar, y: Vector) -> Flag:
-    """Whether the Jacobian is regular, on the time scale of the solve.
+    """Whether the Jacobian is regular, as far as the tolerance can tell.
 
     Its pivots cannot tell: as an epidemic dies out, a column tends to zero, and a
-    rescaled matrix stays regular all the way.
+    rescaled matrix stays regular all the way. So the steps use the Jacobian at a point
+    nearby. They are as long as the solve or, if they leave `y` in place, as rounding allows.
     """
-    matrix, scale = (
-        equation.factorise(t, y, t.astype(y.dtype)),
-        equation.tolerance.scale(y),
-    )
-    relax = lambda _, v: matrix.solve(equation.mass_product(v))
-    left = jax.lax.fori_loop(0, 4, relax, scale * noise(y, 0))
-    return max_norm(left / scale) < _FORGOTTEN
+    scale, field = equation.tolerance.scale(y), lambda y: equation.field(t, y)
+    longest = jnp.maximum(t, time_scale(equation, t, y) / equation.eps**0.5)
+
+    def forgets(_: None, length: Scalar) -> tuple[None, tuple[Flag, Flag]]:
+        matrix = equation.factorise(t, y, length.astype(y.dtype))
+        nearby = y + jnp.where(length > t, SLACK * scale * abs(noise(y, 1)), 0)
+
+        def relax(v: Vector, first: Flag) -> tuple[Vector, Scalar]:
+            along = lambda y: jax.jvp(field, (y,), (v,))
+            slopes, changes = jax.lax.map(along, jnp.stack([y, nearby]))
+            kept = equation.mass_product(v) + matrix.shift * (changes[1] - changes[0])
+            x = matrix.solve(jnp.where(first, matrix.shift * slopes[0], kept))
+            return jnp.where(first, v, x), max_norm(x / scale)
+
+        left, moves = jax.lax.scan(relax, scale * noise(y, 0), jnp.arange(5) == 0)
+        return None, (max_norm(left / scale) < _FORGOTTEN, moves[0] <= SLACK**2)
+
+    forgotten, stays = jax.lax.scan(forgets, None, jnp.stack([t, longest]))[1]
+    return forgotten[0] | (forgotten[1] & stays[1])
 
 
 def _differentiable(inputs: tuple, skip: Flag) -> Vector:

@@ -15,6 +15,7 @@ from jaxtyping import Array
 from ..calls import one_kernel
 from ..kernel import unfusing
 from ..mapping import Levels, mapped
+from ..trees import take
 from .graph import OPERATIONS, Graph
 
 Parts = Sequence[np.ndarray]
@@ -75,13 +76,11 @@ def tabulated(graph: Graph, parts: Parts, arrays: list[Array]) -> list[Array]:
     trips, _, width = table.operands.shape
 
     def trip(i: Array, values: Array) -> Array:
-        row = lambda x: jax.lax.dynamic_index_in_dim(
-            x, i, keepdims=False, allow_negative_indices=False
-        )
-        a, b, c = (_pick(values, places) for places in row(table.operands))
-        sign = row(table.signs).astype(dtype)
-        kinds = [functools.partial(_apply, kind, sign, a, b, c) for kind in table.kinds]
-        new = jax.lax.switch(row(table.kind), kinds)
+        operands, sign, kind = take((table.operands, table.signs, table.kind), i)
+        a, b, c = (_pick(values, places) for places in operands)
+        sign = sign.astype(dtype)
+        kinds = [functools.partial(_apply, name, sign, a, b, c) for name in table.kinds]
+        new = jax.lax.switch(kind, kinds)
         return jax.lax.dynamic_update_slice(
             values, new, [len(known) + width * i], allow_negative_indices=False
         )

@@ -123,15 +123,14 @@ class Course:
         return problem.covers(take(self.history.decisions, i), take(problem.ts, j))
 
 
-def map_states(fn: Callable[[Vector], Any], carry: PyTree) -> PyTree:
-    """`fn` of the state and of each of its tangents, in the shape of `carry`."""
-    is_node = lambda x: isinstance(x, Node)
-    return jax.tree.map(lambda node: fn(node.y), carry, is_leaf=is_node)
+def map_nodes(fn: Callable[[Node], Any], carry: PyTree) -> PyTree:
+    """`fn` of the node and of each of its tangents, in the shape of `carry`."""
+    return jax.tree.map(fn, carry, is_leaf=lambda x: isinstance(x, Node))
 
 
 def states(carry: PyTree) -> list[Vector]:
     """The state, and then its tangents. That of the highest order is last."""
-    return jax.tree.leaves(map_states(lambda y: y, carry))
+    return jax.tree.leaves(map_nodes(lambda node: node.y, carry))
 
 
 def _varied(problem: Problem, node: Node, t1: Scalar, i: Count, how: Variation) -> Node:

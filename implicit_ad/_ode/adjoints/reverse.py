@@ -27,7 +27,7 @@ from ..equation import finite_part
 from ..networks import network_arrays
 from ..norms import JITTER, SLACK, Groups, Sizes
 from ..tape import Rewind, Tape, recall
-from .recurrence import Course, Recurrence, Variation, map_states, states
+from .recurrence import Course, Recurrence, Variation, map_nodes, states
 from .refinement import Blame, Focus, Outcome, Report, Sweep
 
 Cotangent = list[Array]
@@ -76,8 +76,11 @@ class ReverseSweep(Sweep):
 
     @property
     def starts(self) -> np.ndarray:
-        start = with_floats(self.problem, range(len(self.point))).y0
-        return self.groups.of_arrays([i == start for i in self.wanted])
+        return self._groups_of("y0")
+
+    def _groups_of(self, name: str) -> np.ndarray:
+        place = getattr(with_floats(self.problem, range(len(self.point))), name)
+        return self.groups.of_arrays([i == place for i in self.wanted])
 
     def zeros(self) -> list[Array]:
         return _zeros(self._chosen)
@@ -101,7 +104,7 @@ class ReverseSweep(Sweep):
         last, pull_last = _vjp(plain.view, first)  # It is linear.
         advance = lambda carry, i: plain.step(self.point, carry, i, None)[0]
         steps = unvmap_max(course.steps)
-        kicks = focus and map_states(lambda y: rows_like(y, 2), first)
+        kicks = focus and map_nodes(lambda node: rows_like(node.y, 2), first)
 
         def body(done: Count, state: tuple) -> tuple:
             i, (bars, outputs, rewind, judged) = steps - 1 - done, state
@@ -208,7 +211,13 @@ class ReverseSweep(Sweep):
             jnp.maximum(x / 2, size) for x, size in zip(old.recent, sizes, strict=True)
         ]
         size = old.size + self.groups.measure(self._flat(share.inputs))
-        miss = focus.miss(self.groups.measure(self._flat(error.inputs)), size)
+        own = self.groups.measure(self._flat(error.inputs))
+        if (jumps := self._groups_of("jumps")).any():
+            # Both sides of a jump add to its derivative in one step, and may cancel.
+            nodes = map_nodes(lambda node: abs(node.t), with_floats(carry, recent))
+            sides = sum(jax.tree.leaves(nodes)).astype(size.dtype)
+            size += jnp.where(jumps & (own > 0), sides, 0)
+        miss = focus.miss(own, size)
         miss = jnp.maximum(
             miss, self._adjoint_miss(focus, carry, error.carry, recent, peak)
         )
@@ -252,8 +261,11 @@ class ReverseSweep(Sweep):
         size = jnp.maximum(gauge.size + finite_part(measure(recent)), measure(gradient))
         # An input may be less precise than the state.
         eps = measure([jnp.full_like(x, jnp.finfo(x.dtype).eps) for x in gradient])
-        # Tolerances are local: each of the value's steps may add its error.
-        rtol = focus.rtol * (focus.steps.astype(size.dtype) + SLACK) + JITTER * eps
+        # Tolerances are local: each of the value's steps may add its error. That is a
+        # root mean square, of which one entry of the state may have the whole.
+        entries = max(self.problem.equation.groups(self.problem.y0).sizes)
+        steps = focus.steps.astype(size.dtype) * min(entries**0.5, SLACK)
+        rtol = focus.rtol * (steps + SLACK) + JITTER * eps
         return Report(
             gradient, finite_part(error), rtol * size, size, self._flat(gradient)
         )
