@@ -30,7 +30,7 @@ _ELEMENTWISE = """
     square sub tanh xor
 """
 _MOVES = """
-    broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather iota pad
+    broadcast_in_dim concatenate dynamic_slice dynamic_update_slice empty2 gather iota pad
     reshape rev slice split squeeze stack stop_gradient transpose unstack
 """
 _CALLS = """
@@ -148,14 +148,36 @@ def unfusing(arrays: Sequence[Array]) -> tuple[list[Array], Callable[[Array], Ar
     return list(map(keep, arrays)), keep
 
 
-def without_products(jaxpr: Jaxpr) -> Jaxpr:
-    """A kernel cannot call the library that XLA hands matrix products to."""
-    return rewrite(jaxpr, _write_out_if_small)
+def without_runtime(jaxpr: Jaxpr) -> Jaxpr:
+    """`jaxpr`, with other operations for those that a kernel cannot make, if there are."""
+    return rewrite(jaxpr, lambda eqn: _REPLACED.get(eqn.primitive.name, lambda e: e)(eqn))
+
+
+def _update_if_one_window(eqn: Any) -> Any:
+    """`vmap` makes a scatter of every update, also if the members share its place."""
+    (operand, where, update), layout = eqn.invars, eqn.params["dimension_numbers"]
+    if where.aval.ndim > 1 or not operand.aval.size:
+        return eqn
+    shape, sizes = operand.aval.shape, iter(update.aval.shape)
+    single = layout.inserted_window_dims
+    window = [1 if axis in single else next(sizes) for axis in range(len(shape))]
+
+    def run(inputs: list) -> list:
+        x, where, new = inputs[0], inputs[1], inputs[2].reshape(window)
+        axes, zero = layout.scatter_dims_to_operand_dims, np.zeros((), where.dtype)
+        start = replace([zero] * x.ndim, axes, jnp.unstack(where))
+        old = jax.lax.dynamic_slice(x, start, window, allow_negative_indices=False)
+        new = old + new if eqn.primitive.name == "scatter-add" else new
+        if eqn.params["mode"].name == "FILL_OR_DROP":
+            last = np.array([shape[i] - window[i] for i in axes], where.dtype)
+            new = jnp.where(((where >= 0) & (where <= last)).all(), new, old)
+        return [jax.lax.dynamic_update_slice(x, new, start, allow_negative_indices=False)]
+
+    return calling(eqn, run)
 
 
 def _write_out_if_small(eqn: Any) -> Any:
-    if eqn.primitive.name != "dot_general":
-        return eqn
+    """XLA hands a matrix product to a library."""
     (contracted, _), _ = numbers = eqn.params["dimension_numbers"]
     left, out = eqn.invars[0].aval, eqn.outvars[0].aval
     if out.size * math.prod(left.shape[axis] for axis in contracted) > _MAX_TERMS:
@@ -171,3 +193,9 @@ def _written_out(a: Array, b: Array, numbers: tuple, out: Any) -> Array:
 
     a, b = map(as_matrices, (a, b), *numbers)
     return (a[:, :, None] * b[:, None]).sum(axis=-1, dtype=out.dtype).reshape(out.shape)
+
+
+_REPLACED = {
+    "dot_general": _write_out_if_small,
+    **dict.fromkeys(("scatter", "scatter-add"), _update_if_one_window),
+}

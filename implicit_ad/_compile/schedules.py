@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from .jaxprs import equations
-from .kernel import HAS_KERNELS, as_kernel, fits_one_kernel, in_kernels, without_products
+from .kernel import HAS_KERNELS, as_kernel, fits_one_kernel, in_kernels, without_runtime
 from .mapping import Levels, batch_shape, grouped, looped, mapped
 from .unstable import Jaxpr, eval_jaxpr, pruned
 
@@ -70,21 +70,21 @@ def on_one_device(
     together = grouped(job.member, job.levels, job.own, most)
     if not cpu:
         return together
-    small = dataclasses.replace(job, jaxpr=without_products(job.jaxpr))
+    small = dataclasses.replace(job, jaxpr=without_runtime(job.jaxpr))
     fits = fits_one_kernel(small.jaxpr)
     if schedule is Schedule.IN_GROUPS:
-        run = grouped(small.member, job.levels, job.own, _GROUP)
+        together = grouped(small.member, job.levels, job.own, _GROUP)
     elif _goes_in_turn(job, schedule, inputs, fits):
-        run = looped(small.member, job.levels, job.own)
-    else:
-        run = small.member if fits and not job.levels else together
-    if not HAS_KERNELS or not any(x.size for x in inputs):
-        return run
-    closed = jax.make_jaxpr(run)(list(inputs))
-    if not fits_one_kernel(closed.jaxpr):
-        return lambda xs: eval_jaxpr(in_kernels(closed.jaxpr), closed.consts, *xs)
-    whole = functools.partial(eval_jaxpr, closed.jaxpr, closed.consts)
-    return lambda xs: as_kernel(whole, closed.out_avals)(*xs)
+        together = looped(job.member, job.levels, job.own)
+    jaxpr, consts = small.jaxpr, []
+    if job.levels:
+        closed = jax.make_jaxpr(together)(list(inputs))
+        jaxpr, consts = without_runtime(closed.jaxpr), closed.consts
+    kernels = HAS_KERNELS and any(x.size for x in inputs)
+    if kernels and fits_one_kernel(jaxpr):
+        whole = functools.partial(eval_jaxpr, jaxpr, consts)
+        return lambda xs: as_kernel(whole, [v.aval for v in jaxpr.outvars])(*xs)
+    return lambda xs: eval_jaxpr(in_kernels(jaxpr) if kernels else jaxpr, consts, *xs)
 
 
 def _goes_in_turn(job: Job, schedule: Schedule, inputs: Sequence, fits: bool) -> bool:
