@@ -5,9 +5,11 @@ for a few unknowns costs several times the arithmetic. jaxlib 0.10.2 can compile
 call as one function, but does so only for the tiniest loops, and fails if asked to for an
 operation that needs its runtime. So we ask just for programs made of operations known to
 work. In any other program each stretch of such operations on small arrays is a kernel,
-which compiles in half the time. Later releases make their kernels unasked.
+which compiles in half the time. From 0.12.2 on, XLA makes kernels of short loops unasked,
+and of any other call if asked, unless it has large operations that could run at once.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,7 +24,8 @@ from .jaxprs import calling, equations, rewrite, with_code
 from .trees import replace
 from .unstable import Jaxpr, Literal, eval_jaxpr, set_xla_metadata, with_inputs
 
-HAS_KERNELS = jaxlib.version.__version__ == "0.10.2"
+OLD_KERNELS = jaxlib.version.__version_info__ == (0, 10, 2)
+HAS_KERNELS = OLD_KERNELS or jaxlib.version.__version_info__ >= (0, 12, 2)
 _ELEMENTWISE = """
     abs add add_any and atan2 clamp clz complex conj convert_element_type cos div eq exp
     expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max min mul ne
@@ -65,6 +68,16 @@ def _fits(eqn: Any, max_size: float) -> bool:
         if aval.size > limit or jnp.issubdtype(aval.dtype, jax.dtypes.extended):
             return False
     return True
+
+
+def in_one_kernel(jaxpr: Jaxpr, consts: list) -> Callable[[list], list]:
+    """Its function, for a lowering rule, in as few kernels as it allows."""
+    kernels = HAS_KERNELS and any(v.aval.size for v in jaxpr.invars)
+    if kernels and fits_one_kernel(jaxpr):
+        whole = functools.partial(eval_jaxpr, jaxpr, consts)
+        return lambda inputs: as_kernel(whole, [v.aval for v in jaxpr.outvars])(*inputs)
+    jaxpr = in_kernels(jaxpr) if kernels and OLD_KERNELS else jaxpr
+    return lambda inputs: eval_jaxpr(jaxpr, consts, *inputs)
 
 
 def in_kernels(jaxpr: Jaxpr) -> Jaxpr:
@@ -112,6 +125,13 @@ def _as_one_equation(jaxpr: Jaxpr, eqns: list, wanted: set[int]) -> list:
 def as_kernel(fn: Callable[..., list], results: Sequence) -> Callable[..., list]:
     """`fn`, which fits one kernel and has these `results`, for a lowering rule."""
 
+    def marked(outputs: list) -> list:
+        set_xla_metadata(outputs[0], xla_cpu_small_call="true", inlineable="false")
+        return outputs
+
+    if not OLD_KERNELS:
+        return lambda *inputs: marked(jax.jit(fn)(*inputs))
+
     def run(*inputs: Array) -> list:
         filled = [i for i, x in enumerate(inputs) if x.size]
         blank = [None if x.size else np.zeros(x.shape, x.dtype) for x in inputs]
@@ -129,9 +149,7 @@ def as_kernel(fn: Callable[..., list], results: Sequence) -> Callable[..., list]
             )
 
         # Nor may it fold a constant argument into the call.
-        outputs = call(*(jax.lax.optimization_barrier(inputs[i]) for i in filled))
-        set_xla_metadata(outputs[0], xla_cpu_small_call="true", inlineable="false")
-        return outputs
+        return marked(call(*(jax.lax.optimization_barrier(inputs[i]) for i in filled)))
 
     return run
 
@@ -139,7 +157,7 @@ def as_kernel(fn: Callable[..., list], results: Sequence) -> Callable[..., list]
 def unfusing(arrays: Sequence[Array]) -> tuple[list[Array], Callable[[Array], Array]]:
     """`arrays`, and a function for what is made from them. XLA computes each of those
     once, where it would compute it again for each of its readers."""
-    if not HAS_KERNELS:
+    if not OLD_KERNELS:
         return jax.lax.optimization_barrier(list(arrays)), jax.lax.optimization_barrier
     # This release fuses across a barrier, but it repeats no division. LLVM drops that if
     # it sees the one, which the arrays keep from being moved out of a loop.

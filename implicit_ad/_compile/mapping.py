@@ -29,12 +29,16 @@ def mapped(fn: Callable, levels: Levels, copies: int = 1) -> Callable:
     return fn
 
 
-def looped(fn: Callable, levels: Levels, own: Sequence[int]) -> Callable:
-    """The same, with a loop for each axis that one of the `own` inputs has."""
-    if not levels:
-        return fn
-    level, inner = levels[0], looped(fn, levels[1:], own)
-    if not any(level[i] for i in own):
+def looped(
+    fn: Callable, levels: Levels, own: Sequence[int], wrap: Callable = lambda fn: fn
+) -> Callable:
+    """The same, with a loop for each axis that one of the `own` inputs has. What the
+    innermost loop runs goes through `wrap`."""
+    loops = [any(level[i] for i in own) for level in levels]
+    if not any(loops):
+        return wrap(mapped(fn, levels))
+    level, inner = levels[0], looped(fn, levels[1:], own, wrap)
+    if not loops[0]:
         return mapped(inner, (level,))
     batched = [i for i, flag in enumerate(level) if flag]
     member = lambda xs: lambda parts: inner(replace(xs, batched, parts))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import jax
 
 from .jaxprs import equations
-from .kernel import HAS_KERNELS, as_kernel, fits_one_kernel, in_kernels, without_runtime
+from .kernel import OLD_KERNELS, fits_one_kernel, in_one_kernel, without_runtime
 from .mapping import Levels, batch_shape, grouped, looped, mapped
 from .unstable import Jaxpr, eval_jaxpr, pruned
 
@@ -75,16 +74,18 @@ def on_one_device(
     if schedule is Schedule.IN_GROUPS:
         together = grouped(small.member, job.levels, job.own, _GROUP)
     elif _goes_in_turn(job, schedule, inputs, fits):
+        if not OLD_KERNELS:  # The loop over members moves large arrays.
+            return looped(job.member, job.levels, job.own, _compiled)
         together = looped(job.member, job.levels, job.own)
-    jaxpr, consts = small.jaxpr, []
-    if job.levels:
-        closed = jax.make_jaxpr(together)(list(inputs))
-        jaxpr, consts = without_runtime(closed.jaxpr), closed.consts
-    kernels = HAS_KERNELS and any(x.size for x in inputs)
-    if kernels and fits_one_kernel(jaxpr):
-        whole = functools.partial(eval_jaxpr, jaxpr, consts)
-        return lambda xs: as_kernel(whole, [v.aval for v in jaxpr.outvars])(*xs)
-    return lambda xs: eval_jaxpr(in_kernels(jaxpr) if kernels else jaxpr, consts, *xs)
+    return _compiled(together) if job.levels else in_one_kernel(small.jaxpr, [])
+
+
+def _compiled(fn: Callable[[list], list]) -> Callable[[list], list]:
+    def run(inputs: list) -> list:
+        closed = jax.make_jaxpr(fn)(inputs)
+        return in_one_kernel(without_runtime(closed.jaxpr), closed.consts)(inputs)
+
+    return run
 
 
 def _goes_in_turn(job: Job, schedule: Schedule, inputs: Sequence, fits: bool) -> bool:
