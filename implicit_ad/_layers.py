@@ -104,17 +104,20 @@ class LeastSquares(_NonlinearLayer):
 class ODESolve(eqx.Module):
     """`odeint` as a layer: `ODESolve(field, **options)(y0, ts, args)` is the states.
 
-    `field` may be a module, whose arrays are then the layer's weights. Array options
-    are kept in `buffers`, and the other options are in no saved file.
+    `field`, `on_jump` and `save` may be modules, whose arrays are then the layer's
+    weights. Array options are kept in `buffers`, and the other options are in no saved file.
     """
 
     field: Callable
     buffers: dict[str, PyTree[Array]]
     _settings: _Settings = eqx.field(static=True)
+    on_jump: Callable | None
+    save: Callable | None
 
     def __init__(self, field: Callable, **options: Any) -> None:
         _require_options(self, odeint, options)
         self.field = field
+        self.on_jump, self.save = options.pop("on_jump", None), options.pop("save", None)
         self.buffers, self._settings = _split(options)
 
     def __call__(self, y0: PyTree, ts: ArrayLike, args: PyTree = None) -> PyTree:
@@ -123,7 +126,10 @@ class ODESolve(eqx.Module):
 
     def solve(self, y0: PyTree, ts: ArrayLike, args: PyTree = None) -> Solution:
         """The same call, returning the whole `Solution`."""
-        return odeint(self.field, y0, ts, args, **self.buffers, **self._settings.options)
+        options = self.buffers | self._settings.options
+        return odeint(
+            self.field, y0, ts, args, on_jump=self.on_jump, save=self.save, **options
+        )
 
 
 class ODEStep(eqx.Module):

@@ -49,7 +49,9 @@ def in_turn(fn: Callable, matrix: Any, *others: Any, everywhere: bool = False) -
 
 def one_kernel(fn: Callable[[], PyTree]) -> PyTree:
     """`fn()`, in as few kernels as is safe."""
-    return _call(trace(lambda _: fn(), None), (), Schedule.KERNEL) if HAS_KERNELS else fn()
+    return (
+        _call(trace(lambda _: fn(), None), (), Schedule.KERNEL) if HAS_KERNELS else fn()
+    )
 
 
 def as_solve(

@@ -25,7 +25,7 @@ F = TypeVar("F", bound=Callable)
 _COLLECTIVES = "psum", "pmax", "pmin", "ppermute", "all_", "reduce_scatter", "ragged_all_"
 # The fields of events and solvers that hold a user's function, and where `args` is
 # among its arguments.
-_FUNCTIONS = {"condition": 2, "reset": 2, "preconditioner": None}
+_FUNCTIONS = {"condition": 2, "reset": 2, "on_jump": 3, "save": 2, "preconditioner": None}
 
 
 def on_any_mesh(*, time: bool = False, objective: bool = False) -> Callable[[F], F]:
@@ -128,13 +128,13 @@ def _cross(solve: Any, inputs: dict, boundary: Any, time: bool, objective: bool)
     def wrap(path: tuple, x: Any) -> Any:
         if not _holds_function(path, x):
             return x
-        position = _FUNCTIONS[path[-1].name] or 1 + time
+        position = _FUNCTIONS[_name(path)] or 1 + time
         return _Typed(x, crossing, _types(boundary, x), position)
 
-    inputs = jax.tree.map_with_path(
-        wrap, list(inputs.items()), is_leaf=_holds_function, is_leaf_takes_path=True
-    )
-    (name, fn), *rest = inputs
+    (name, fn), *rest = inputs.items()
+    rest = jax.tree.map_with_path(
+        wrap, dict(rest), is_leaf=_holds_function, is_leaf_takes_path=True
+    ).items()
     fn = _Typed(fn, crossing, _types(boundary, fn), 1 + time, objective)
     inputs = _map_arrays(boundary.to_plain, dict([(name, fn), *rest]))
     with boundary.context(plain=True):
@@ -143,7 +143,12 @@ def _cross(solve: Any, inputs: dict, boundary: Any, time: bool, objective: bool)
 
 
 def _holds_function(path: tuple, x: Any) -> bool:
-    return bool(path) and getattr(path[-1], "name", None) in _FUNCTIONS and callable(x)
+    return bool(path) and _name(path) in _FUNCTIONS and callable(x)
+
+
+def _name(path: tuple) -> Any:
+    """That of a keyword, or of a field within one."""
+    return getattr(path[-1], "key" if len(path) == 1 else "name", None)
 
 
 def _map_arrays(fn: Callable, tree: PyTree) -> PyTree:

@@ -161,6 +161,10 @@ class Code(enum.IntEnum):
         "events, or fail. The solution may graze an event or end on one, or the field "
         "may not be finite just past a switch. Try tighter tolerances."
     )
+    nonfinite_jump = (
+        "`on_jump` gave a state that is not finite (NaN or infinite). Check the doses. "
+        "To pad a table, give the unused entries a time of `inf`."
+    )
 
 
 class Result(eqx.Module):

@@ -83,15 +83,15 @@ class EventState(eqx.Module):
         return dataclasses.replace(seen, index=jnp.int32(-1), t=t, side=side, value=value)
 
     def after(
-        self, events: tuple[FlatEvent, ...], seen: Crossing, y: Vector
+        self, events: tuple[FlatEvent, ...], seen: Crossing, y: Vector, jumped: Flag
     ) -> tuple["EventState", Flag]:
         """The state for the next step, which starts from `y`, and whether events pile
-        up."""
+        up. If it has `jumped`, a condition may have moved though no event fired."""
         t, before, noise = seen.t, seen.value + self.offset, _noise(seen.size, y.dtype)
         fired = jnp.arange(len(events), dtype=jnp.int32) == seen.index
         after = _conditions(events, t, y)
         still_zero = jnp.abs(after) <= 2 * jnp.abs(before) + noise
-        moved = (jnp.abs(after - before) > noise) & fired.any()
+        moved = (jnp.abs(after - before) > noise) & (fired.any() | jumped)
         fresh = jnp.where(fired, still_zero, self.fresh & (seen.value == 0) & ~moved)
         # An event that was not touched keeps its side, so a tie fires in the next step.
         side = jnp.where(~fresh & (fired | moved), jnp.sign(after), seen.side)

@@ -21,7 +21,7 @@ from .._core.results import Code, first_failure
 from .._core.vectors import Count, Flag, Scalar, all_finite, everywhere
 from .controller import ControllerState, smallest_step
 from .crossings import EventState
-from .problem import Node, Problem
+from .problem import Node, Problem, output
 from .segment import Segment
 from .settling import Settling, time_scale
 from .switches.locating import SwitchState
@@ -78,7 +78,7 @@ def _integrate(
         segment = jax.eval_shape(lambda: problem.attempt(first.node, problem.t0)[1])
         segments = rows_like(segment, rows + 1)
     history = tape and History.empty(problem, first.node, tape(first.node))
-    ys = rows_like(problem.y0, len(problem.ts) + 1)
+    ys = problem.blank_outputs(len(problem.ts) + 1)
     start = first, _Buffers(ys, segments, history, jnp.int32(-1))
 
     def run_and_review(carry: tuple) -> tuple:
@@ -93,7 +93,9 @@ def _integrate(
         report_end("odeint", state.stats.code == Code.success)
     ys, segments = jax.tree.map(lambda x: x[:-1], (buffers.ys, buffers.segments))
     tolerance = loop.in_units(state).equation.tolerance
-    return Trajectory(ys, state.node, segments, state.stats, tolerance, None), buffers.history
+    return Trajectory(
+        ys, state.node, segments, state.stats, tolerance, None
+    ), buffers.history
 
 
 def _unfinished(carry: tuple) -> Flag:
@@ -183,6 +185,13 @@ class _Loop:
         if state.settling is not None:
             size = jnp.minimum(controller.size, state.settling.longest_step(t))
             controller = dataclasses.replace(controller, size=size)
+        if problem.on_jump is not None:
+            # Only the derivatives at its start are read from a step that is cut at once.
+            short = jnp.maximum(
+                problem.equation.eps**0.25 * controller.size, smallest_step(t)
+            )
+            size = jnp.where(problem.next_jump(state.node) == t, short, controller.size)
+            controller = dataclasses.replace(controller, size=size)
         stop = problem.next_stop(t)
         return problem.controller.propose(controller, t, stop, problem.direction)
 
@@ -226,7 +235,8 @@ class _Loop:
 
         def emit(carry: tuple) -> tuple:
             j, wanted, ys = carry
-            ys = put(ys, jnp.where(wanted, j, count), trial.segment(time(j), ys.dtype))
+            row = output(problem.save, time(j), trial.segment(time(j), problem.y0.dtype))
+            ys = put(ys, jnp.where(wanted, j, count), row)
             j = jnp.where(wanted, j + 1, j)
             return j, due(j), ys
 
@@ -250,8 +260,12 @@ class _Loop:
         finished, checks = reached == len(problem.ts), []
         events, switches, settling = state.events, state.switches, state.settling
         firings, ended_by = old.firings, old.ended_by
+        jumped = jnp.array(False)
+        if node.passed is not None:
+            jumped = node.passed != state.node.passed
+            checks.append((jumped & ~all_finite(node.y), Code.nonfinite_jump))
         if events is not None and trial.crossing is not None:
-            new, piled = events.after(problem.events, trial.crossing, node.y)
+            new, piled = events.after(problem.events, trial.crossing, node.y, jumped)
             events = select(accepted, new, events)
             fired = accepted & (trial.crossing.index >= 0)
             firings, ends = firings + jnp.int32(fired), fired & ~restart

@@ -43,6 +43,8 @@ def odeint(
     max_steps: int = 16384,
     progress: bool = False,
     throw: bool = True,
+    on_jump: Callable | None = None,
+    save: Callable | None = None,
 ) -> Solution:
     """Solve `mass @ y' = field(t, y, args)` with `y(t0) = y0`, differentiably.
 
@@ -54,13 +56,14 @@ def odeint(
         y0: The initial state, a pytree of real or complex arrays. For a DAE, its
             algebraic variables are only a guess.
         ts: The output times, sorted in either direction. They may repeat.
-        args: Passed to `field` and to the events' functions.
+        args: Passed to `field`, `on_jump`, `save` and the events' functions.
         t0: The time of `y0`, by default `ts[0]`.
         solver: A stepper, with its tolerances. `None` is at present `Rodas5P()`.
         adjoint: How to differentiate. `None` is `DiscreteAdjoint()`.
         mass: A constant square matrix, acting on the leaves of `y0` laid end to end, or
             a diagonal shaped like `y0`. If it is singular, the DAE must be of index 1.
-        jumps: Times at which `field` is discontinuous, in any order.
+        jumps: Times at which `field` is discontinuous or `on_jump` acts, in any order.
+            One outside the span never comes, so `inf` pads a table.
         events: `Event`s that end the solve or reset the state.
         dense: Whether to keep every step, for `sol.evaluate` and `sol.step_ts`. This
             takes memory for nine states for each of `max_steps`.
@@ -68,6 +71,11 @@ def odeint(
         progress: Whether to show a bar for the forward solve (the `progress` extra).
         throw: Whether a failure raises. If not, `sol.ok` is false and the derivative
             is NaN, except where it is masked.
+        on_jump: `on_jump(i, t, y, args)`, the state after `jumps[i]`. Equal times apply
+            in the order of `i`, and one at `t0` applies. An output at that time holds
+            the state after it.
+        save: `save(t, y, args)`, what `value` holds for each of `ts` in place of `y`:
+            any pytree of numbers. Events, records and `evaluate` still hold states.
 
     Returns:
         A `Solution` whose `value` has a leading axis over `ts`. Times that were not
@@ -93,12 +101,15 @@ def odeint(
     setup = Setup.of(field, start, y0, args, solver, mass)
     flat_events = setup.events(events)
     inner_outputs = len(ts) > (2 if t0 is None else 1)
-    interpolates = bool(inner_outputs or dense or flat_events)
+    interpolates = bool(inner_outputs or dense or flat_events or on_jump is not None)
     if dense or adjoint.dense:
         _refuse_if_too_large(setup.layout, max_steps)
     ts = ts.astype(setup.t0.dtype)
     if jumps is not None:
         jumps = as_times(jnp.atleast_1d(jnp.asarray(jumps)), "jumps", 1).astype(ts.dtype)
+    elif on_jump is not None:
+        raise ValueError("`on_jump` acts at the times `jumps`, which were not given.")
+    jumps = jumps if jumps is not None and len(jumps) else None
     problem = Problem(
         equation=dataclasses.replace(setup.equation, interpolates=interpolates),
         stepper=setup.stepper,
@@ -110,9 +121,11 @@ def odeint(
         code=setup.code,
         max_steps=checked_max_steps(max_steps, dense or adjoint.dense),
         on_failure=OnFailure.of(throw),
-        jumps=jumps if jumps is not None and len(jumps) else None,
+        jumps=jumps,
         events=flat_events,
         constraints=setup.constraints(),
+        on_jump=None if jumps is None else setup.on_jump(on_jump, len(jumps)),
+        save=setup.save(save),
         dense=bool(dense),
         progress=bool(progress),
         switches=setup.switches(),
@@ -131,13 +144,16 @@ def _oriented(problem: Problem) -> Problem:
     times = stop_gradient(jnp.concatenate([problem.t0[None], problem.ts]))
     direction = jnp.where(times[-1] < times[0], -1, 1).astype(times.dtype)
     valid = jnp.isfinite(times).all() & (direction * jnp.diff(times) >= 0).all()
-    jumps = problem.jumps
+    jumps, on_jump = problem.jumps, problem.on_jump
     if jumps is not None:
         valid &= ~jnp.isnan(jumps).any()
-        jumps = jumps[jnp.argsort(direction * stop_gradient(jumps))]
+        order = jnp.argsort(direction * stop_gradient(jumps), stable=True)
+        jumps, on_jump = jumps[order], on_jump and on_jump.sorted(order)
     failed = problem.code != Code.success
     code = first_failure((~valid, Code.bad_times), (failed, problem.code))
-    return dataclasses.replace(problem, direction=direction, jumps=jumps, code=code)
+    return dataclasses.replace(
+        problem, direction=direction, jumps=jumps, on_jump=on_jump, code=code
+    )
 
 
 def report(on_failure: OnFailure, sol: Solution) -> Solution:

@@ -32,8 +32,9 @@ def to_solution(
         dense = DenseOutput(
             run.segments, stats.steps, stop_gradient(end), direction, layout, source
         )
+    saved = layout if problem.save is None else problem.save.layout
     return Solution(
-        value=layout.unflatten(_first(stats.reached, run.ys)),
+        value=saved.unflatten(_first(stats.reached, run.ys)),
         ok=stats.code == Code.success,
         result=Result(stats.code),
         stats=statistics(problem, stats),

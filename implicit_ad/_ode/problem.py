@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from .._compile.trees import stop_gradient, take
+from .._compile.trees import blank, rows_like, stop_gradient, take
 from .._core.failure import OnFailure
+from .._core.layout import Layout
 from .._core.results import Code, first_failure
 from .._core.vectors import Count, Flag, Scalar, Vector, all_finite, noise
 from .._linear.dense import Elimination
@@ -22,6 +23,7 @@ from .constraints import Constraints
 from .controller import Controller
 from .equation import Equation
 from .events import EventLog, FlatEvent, fire
+from .jumps import OnJump
 from .norms import JITTER
 from .segment import Segment
 from .steppers.base import AbstractStepper, Step
@@ -30,7 +32,7 @@ from .switches.frozen import Modes, Switches
 
 
 class Node(eqx.Module):
-    """All that passes from one step to the next."""
+    """All that passes from one step to the next. It has `passed` so many jumps."""
 
     t: Scalar
     y: Vector
@@ -38,6 +40,7 @@ class Node(eqx.Module):
     log: EventLog | None
     constraint_code: Int[Array, ""] | None
     modes: Modes | None = None
+    passed: Count | None = None
 
     @property
     def code(self) -> Int[Array, ""]:
@@ -48,8 +51,8 @@ class Decision(eqx.Module):
     """What the loop chose for one step to `t1`.
 
     It is `cut` short where an `event` fires or a `switch` flips; each is -1 if none does.
-    Unless the flip is `rooted`, it happens as the step starts. `modes` hold after any
-    restart.
+    Any other cut is at a jump that was due as it started. Unless the flip is `rooted`, it
+    too happens as the step starts. `modes` hold after any restart.
     """
 
     t1: Scalar
@@ -63,11 +66,28 @@ class Decision(eqx.Module):
     def end(self) -> Scalar:
         return self.t1 if self.cut is None else self.cut
 
+    @property
+    def uneventful(self) -> Any:
+        """Whether no event fires and no switch flips."""
+        found = [index < 0 for index in (self.event, self.switch) if index is not None]
+        return jnp.array(found, bool).all()
+
     def passing(self, t1: Scalar) -> "Decision":
         """One of the same shape, for a step to `t1` in which nothing happens."""
         event, switch = jax.tree.map(lambda _: jnp.int32(-1), (self.event, self.switch))
         cut = None if self.cut is None else t1
         return Decision(t1, cut, event, switch, self.rooted, self.modes)
+
+
+class Save(eqx.Module):
+    """The user's `save`, from and to flat vectors, and the `layout` of its results."""
+
+    fn: Callable[[Scalar, Vector], Vector]
+    layout: Layout = eqx.field(static=True)
+
+
+def output(save: Save | None, t: Scalar, y: Vector) -> Vector:
+    return y if save is None else save.fn(t, y)
 
 
 class Problem(eqx.Module):
@@ -94,6 +114,8 @@ class Problem(eqx.Module):
     jumps: Float[Array, " jumps"] | None = None
     events: tuple[FlatEvent, ...] = ()
     constraints: Constraints | None = None
+    on_jump: OnJump | None = None
+    save: Save | None = None
     dense: bool = eqx.field(static=True, default=False)
     steady: bool = eqx.field(static=True, default=False)
     progress: bool = eqx.field(static=True, default=False)
@@ -107,6 +129,9 @@ class Problem(eqx.Module):
     def start(self) -> Node:
         log = EventLog.empty(self.events, self.t0, self.y0) if self.events else None
         node = self._restart(Node(self.t0, self.y0, None, log, None))
+        if self.on_jump is not None and self.jumps is not None:
+            passed = self.before(self.jumps, self.t0).sum(dtype=jnp.int32)
+            node = dataclasses.replace(node, passed=passed)
         if (switches := self.equation.switches) is None:
             return node
         equation = self.equation_after(node.t, jnp.zeros(switches.size, switches.dtype))
@@ -121,9 +146,28 @@ class Problem(eqx.Module):
     def undecided(self, node: Node) -> Decision:
         """A decision of the right shape."""
         none, modes = jnp.int32(-1), node.modes
-        cut = node.t if self.events or modes is not None else None
+        cut = node.t if self.events or modes is not None or self.on_jump else None
         flip = () if modes is None else (none, jnp.array(False), modes)
         return Decision(node.t, cut, none if self.events else None, *flip)
+
+    def blank_outputs(self, count: int) -> Array:
+        return rows_like(blank(lambda: output(self.save, self.t0, self.y0)), count)
+
+    @property
+    def jumps_move_state(self) -> bool:
+        """If so, the last output sees a jump at its time, as any other does."""
+        return self.constraints is not None or self.on_jump is not None
+
+    def next_jump(self, node: Node) -> Scalar:
+        """The first that `on_jump` has not been called for, or infinity."""
+        assert self.jumps is not None
+        far = stop_gradient(self.direction * jnp.inf)
+        return take(jnp.append(self.jumps, far), node.passed)
+
+    def since_disturbed(self, t: Scalar) -> Scalar:
+        """The time since the start, or since the last call of `on_jump`."""
+        last = self.t0 if self.on_jump is None else self._jumps_around(t)[0]
+        return jnp.minimum(abs(t - self.t0), abs(t - last))
 
     def before(self, a: Array, b: Array) -> Array:
         return self.direction * a < self.direction * b
@@ -134,8 +178,7 @@ class Problem(eqx.Module):
         if self.jumps is None:
             return end
         jump = self._jumps_around(t)[1]
-        # The algebraic variables at the end are those after a jump there.
-        tie = (jump == end) & (self.constraints is not None)
+        tie = (jump == end) & self.jumps_move_state
         return jnp.where(self.before(jump, end) | tie, jump, end)
 
     def equation_after(self, t: Scalar, modes: Modes | None = None) -> Equation:
@@ -153,7 +196,7 @@ class Problem(eqx.Module):
         far = stop_gradient(self.direction * jnp.inf)[None]
         padded = jnp.concatenate([-far, self.jumps, far])
         passed = jnp.sum(~self.before(t, self.jumps))
-        return padded[passed], padded[passed + 1]
+        return take(padded, passed), take(padded, passed + 1)
 
     def attempt(self, node: Node, t1: Scalar) -> tuple[Step, Segment]:
         """Step from `node` to `t1`. The length has no derivative, unless the step ends
@@ -176,6 +219,10 @@ class Problem(eqx.Module):
         if not (self.dense or self.events):
             inside = self.before(segment.t0, self.ts) & self.before(self.ts, segment.t1)
             read = inside.any() | (self.equation.switches is not None)
+        if self.on_jump is not None:
+            read |= (
+                self.jumps == segment.t0
+            ).any()  # Its slope is that of a dose's time.
         return jnp.stack([step.error, jnp.where(read, step.interpolation_error, 0)])
 
     def jittered(self, node: Node, t1: Scalar, sign: Array) -> Node:
@@ -190,7 +237,7 @@ class Problem(eqx.Module):
     def arrive(
         self, node: Node, step: Step, segment: Segment, decision: Decision
     ) -> Node:
-        """The node at the end of a step, or where an event or a switch cuts it."""
+        """The node at the end of a step, or where it is cut, after any reset or jump."""
         node = dataclasses.replace(node, t=segment.t1, y=step.y, state=step.state)
 
         def fired(node: Node) -> Node:
@@ -212,7 +259,19 @@ class Problem(eqx.Module):
 
         for index, handle in ((decision.event, fired), (decision.switch, flipped)):
             node = node if index is None else _only_if(index >= 0, handle, node)
-        return node
+        return node if self.on_jump is None else self._jumped(node, segment, decision)
+
+    def _jumped(self, node: Node, segment: Segment, decision: Decision) -> Node:
+        def apply(node: Node) -> Node:
+            assert self.on_jump is not None and node.passed is not None
+            # Under vmap this also runs where no jump is left, whose time is infinite.
+            t = jnp.where(due, self.next_jump(node), node.t)
+            y = jnp.where(decision.end == decision.t1, node.y, segment(t, node.y.dtype))
+            y = self.on_jump(node.passed, t, y)
+            return dataclasses.replace(node, t=t, y=y, passed=node.passed + 1)
+
+        due = decision.uneventful & (self.next_jump(node) == decision.end)
+        return _only_if(due, apply, node)
 
     def depart(self, node: Node, decision: Decision) -> Node:
         """The node from which the next step starts."""
@@ -231,7 +290,7 @@ class Problem(eqx.Module):
         """Whether the state or its field may have changed abruptly on arriving at `t`."""
         restart = jnp.array(False)
         if self.jumps is not None:
-            matters = (t != self.ts[-1]) | (self.constraints is not None)
+            matters = (t != self.ts[-1]) | self.jumps_move_state
             restart = (self.jumps == t).any() & matters
         if decision.event is not None:
             resets = jnp.array([e.reset is not None for e in self.events])

@@ -90,6 +90,8 @@ def first_crossing(
         inside = Bracket(low, high, take(zones, k), value, take(hits, k))
         beyond = Bracket(high, segment.t1, take(zones, k + 1), value, inside.hit)
         closer = flagged.any() & divisible
+        # Within rounding of a crossing, two evaluations may differ on its side.
+        inside = select(old.hit.any() & ~divisible & ~inside.hit.any(), old, inside)
         found = inside.hit.any()
         more = (closer | (~found & (high != segment.t1))) & (rounds < _MAX_ROUNDS)
         return select(closer | found, inside, beyond), more, rounds + 1

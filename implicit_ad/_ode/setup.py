@@ -25,7 +25,9 @@ from .constraints import Constraints
 from .controller import Controller
 from .equation import Equation
 from .events import Event, FlatEvent
+from .jumps import OnJump
 from .mass import apply, flat_mass, invert
+from .problem import Save
 from .steppers.base import AbstractStepper
 from .steppers.rodas import Rodas5P
 from .switches.finding import find_sites
@@ -104,6 +106,27 @@ class Setup:
         sites = find_sites(program) if self.equation.adaptive else ()
         return Switches(program, sites) if sites else None
 
+    def on_jump(self, fn: Callable | None, count: int) -> OnJump | None:
+        if fn is None:
+            return None
+        at = self.args, self.layout, self.t0, jnp.int32(0)
+        return OnJump.of(_trace_state(fn, "on_jump", *at), count)
+
+    def save(self, fn: Callable | None) -> Save | None:
+        if fn is None:
+            return None
+        layouts = []
+
+        def flat(params: tuple, t: Scalar, y: Vector) -> Vector:
+            out = params[0](_weak(t), self.layout.unflatten(y), params[1])
+            out = as_arrays(out, "save(t, y, args)")
+            layouts.append(Layout.of(out))
+            return layouts[0].flatten(out)
+
+        with quiet(True), calling(fn, "save", "t", "y", "args"):
+            traced = trace(flat, (fn, self.args), self.t0, self.y0)
+        return Save(with_formulas(with_forward_mode(traced.pinned())), layouts[0])
+
     def events(self, events: Event | Sequence[Event]) -> tuple[FlatEvent, ...]:
         events = (events,) if isinstance(events, Event) else tuple(events or ())
         if not all(isinstance(event, Event) for event in events):
@@ -150,12 +173,13 @@ def without_linear_solver(stepper: AbstractStepper) -> AbstractStepper:
 
 
 def _trace_state(
-    fn: Callable, name: str, args: PyTree, layout: Layout, t: Scalar
+    fn: Callable, name: str, args: PyTree, layout: Layout, t: Scalar, *index: Array
 ) -> Traced:
-    """`fn(t, y, args)`, which returns something like `y`, in flat vectors."""
+    """`fn(*index, t, y, args)`, which returns something like `y`, in flat vectors."""
 
-    def flat(params: tuple, t: Scalar, y: Vector) -> Vector:
-        out = params[0](_weak(t), layout.unflatten(y), params[1])
+    def flat(params: tuple, *inputs: Array) -> Vector:
+        *index, t, y = inputs
+        out = params[0](*index, _weak(t), layout.unflatten(y), params[1])
         found = jax.tree.structure(out), tuple(map(jnp.shape, jax.tree.leaves(out)))
         if found != (layout.treedef, layout.shapes):
             raise ValueError(
@@ -165,9 +189,9 @@ def _trace_state(
         return layout.flatten(out)
 
     # An inner solve that fails at a trial step must only reject that step.
-    with quiet(True), calling(fn, name, "t", "y", "args"):
-        y = jnp.zeros(layout.size, layout.dtype)
-        return with_formulas(with_forward_mode(trace(flat, (fn, args), t, y).pinned()))
+    with quiet(True), calling(fn, name, *"i" * len(index), "t", "y", "args"):
+        traced = trace(flat, (fn, args), *index, t, jnp.zeros(layout.size, layout.dtype))
+        return with_formulas(with_forward_mode(traced.pinned()))
 
 
 def _numbers(out: PyTree) -> PyTree:

@@ -38,7 +38,8 @@ class Trial(eqx.Module):
     ) -> "Trial":
         step, segment = problem.attempt(node, t1)
         equation = problem.equation_after(node.t, node.modes)
-        armed = (node.t != problem.ts[-1]) & wanted
+        due = problem.next_jump(node) == node.t if problem.on_jump else jnp.array(False)
+        armed = (node.t != problem.ts[-1]) & wanted & ~due
         rtol = equation.tolerance.rtol
         crossing = events.look(problem.events, segment, rtol, armed) if events else None
         flip = switches.look(equation, segment, armed) if switches else None
@@ -50,8 +51,16 @@ class Trial(eqx.Module):
             y = segment(flip.t, rtol.dtype)
             cut = events.cut_short(problem.events, crossing, flip.t, y)
             crossing = select(flips, cut, crossing)
+        if problem.on_jump and events and crossing:
+            cut = events.cut_short(problem.events, crossing, node.t, node.y)
+            crossing = select(due, cut, crossing)
+        if problem.on_jump and flip:
+            index, t = select(due, (jnp.int32(-1), node.t), (flip.index, flip.t))
+            flip = dataclasses.replace(flip, index=index, t=t)
         first = crossing or flip
         end, event = first.t if first else None, crossing.index if crossing else None
+        if problem.on_jump and not first:
+            end = jnp.where(due, node.t, t1)
         decision = Decision(t1, end, event)
         if flip is not None:
             decision = dataclasses.replace(

@@ -128,7 +128,7 @@ class _Reader:
             return self._call(eqn.params["jaxpr"], inputs)
         avals, stage = [v.aval for v in eqn.outvars], max([0, *(x.stage for x in inputs)])
         computed, places = any(x.computed for x in inputs), None
-        if all(map(self._holds, avals)):
+        if avals and all(map(self._holds, avals)):
             places = self._arithmetic(eqn, inputs)
             if places is None and computed:
                 places = self._assembled(eqn, inputs)
@@ -200,10 +200,14 @@ class _Reader:
         """An array that is made of formulas, and is not just filled with one."""
         if eqn.primitive.name == "broadcast_in_dim" and eqn.outvars[0].aval.size > 1:
             return None
-        passing = lambda x: sum(self.f.nodes[i][0] == "input" for i in self.places(x).flat)
+        passing = lambda x: sum(
+            self.f.nodes[i][0] == "input" for i in self.places(x).flat
+        )
         others = [x for x in inputs if not x.computed and self._holds(x.aval)]
         moved = self._moved(eqn, inputs)
-        return moved if moved and max([0, *map(passing, others)]) <= _MAX_PASSING else None
+        return (
+            moved if moved and max([0, *map(passing, others)]) <= _MAX_PASSING else None
+        )
 
     def _moved(self, eqn: Any, inputs: list[_Value]) -> list | None:
         name = eqn.primitive.name
@@ -285,7 +289,9 @@ class _Reader:
 def _known(x: _Value) -> Any:
     """The value of an array that depends on no input, or `None`."""
     if x.step is None or x.step.eqn.effects:
-        return None if x.constant is None or is_tracer(x.constant) else np.array(x.constant)
+        return (
+            None if x.constant is None or is_tracer(x.constant) else np.array(x.constant)
+        )
     if x.constant is None:
         operands = list(map(_known, x.step.inputs))
         if any(operand is None for operand in operands):

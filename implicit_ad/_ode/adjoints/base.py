@@ -5,6 +5,7 @@ import dataclasses
 from typing import ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -15,14 +16,15 @@ from ..._core.results import Code
 from ..._core.solution import Solution
 from ..loop import integrate
 from ..outcome import to_solution
-from ..problem import Problem
+from ..problem import Problem, output
 
 
 class AbstractODEAdjoint(eqx.Module):
     """The base class of ODE adjoints. A subclass writes `attach`.
 
-    Failed solves and masking are handled for it. It takes no events, and only
-    `sol.value` has a derivative: that of `sol.evaluate` is NaN.
+    Failed solves and masking are handled for it. It takes no events and no `on_jump`,
+    and only `sol.value` has a derivative: that of `sol.evaluate` is NaN. It is given the
+    state at each of `ts`, to which any `save` is applied afterwards.
 
     Attributes:
         dense: Whether `attach` needs `solution.evaluate` and `solution.step_ts`.
@@ -41,10 +43,12 @@ class AbstractODEAdjoint(eqx.Module):
         """
 
     def _solve(self, problem: Problem, layout: Layout) -> Solution:
-        if problem.events:
-            raise ValueError(
-                f"`{type(self).__name__}` takes no events. Use `DiscreteAdjoint`."
-            )
+        for name in ("events", "on_jump"):
+            if getattr(problem, name):
+                raise ValueError(
+                    f"`{type(self).__name__}` takes no {name}. Use `DiscreteAdjoint`."
+                )
+        asked, problem = problem, dataclasses.replace(problem, save=None)
         dense = problem.dense or self.dense
         equation = problem.equation
         equation = dataclasses.replace(
@@ -52,14 +56,22 @@ class AbstractODEAdjoint(eqx.Module):
         )
         forward = dataclasses.replace(problem, dense=dense, equation=equation)
         run = integrate(forward)
-        inputs = problem, to_solution(forward, run, Layout.of(problem.y0))
+        inputs = asked, to_solution(forward, run, Layout.of(problem.y0))
+
+        def saved(asked: Problem, ys: Array) -> Array:
+            return jax.vmap(output, (None, 0, 0))(asked.save, asked.ts, ys)
+
+        def attached(inputs: tuple[Problem, Solution]) -> Array:
+            states = dataclasses.replace(inputs[0], save=None)
+            return saved(inputs[0], self.attach(states, inputs[1]))
+
         if problem.on_failure is OnFailure.RAISE:
-            ys = self.attach(*inputs)
+            ys = attached(inputs)
         else:
             ok = run.stats.code == Code.success
-            ys = differentiate_if(ok, lambda inputs: self.attach(*inputs), inputs, run.ys)
+            ys = differentiate_if(ok, attached, inputs, saved(asked, run.ys))
         segments = None
         if problem.dense:
             segments = undefined_derivative(jnp.array(True), problem, run.segments)
         run = dataclasses.replace(run, ys=ys, segments=segments)
-        return to_solution(problem, run, layout)
+        return to_solution(asked, run, layout)

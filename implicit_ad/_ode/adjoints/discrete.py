@@ -122,7 +122,8 @@ class Retraced(Derivatives):
     ) -> "Retraced":
         # A derivative has no `atol` of its own. One that is loose beside the whole
         # solution stands for a relative tolerance.
-        tolerance, size = stop_gradient((run.tolerance, (problem.y0, run.ys.ravel())))
+        seen = run.ys.ravel() if problem.save is None else run.last.y
+        tolerance, size = stop_gradient((run.tolerance, (problem.y0, seen)))
         unit = jnp.maximum(jnp.maximum(*map(max_norm, size)), 1)
         rtol = jnp.maximum(tolerance.rtol, jnp.min(tolerance.atol) / unit)
         problem = problem.with_equation(tolerance=tolerance)
@@ -212,6 +213,8 @@ class _Source(eqx.Module):
 
     @classmethod
     def of(cls, rules: Retraced) -> "_Source":
+        states = dataclasses.replace(rules.problem, save=None)
+        rules = dataclasses.replace(rules, problem=states)
         arrays, rest = eqx.partition(rules, eqx.is_array)
         leaves, treedef = jax.tree.flatten(rest)
         return cls(arrays, (treedef, tuple(leaves)))

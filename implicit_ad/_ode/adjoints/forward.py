@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from ..._compile.trees import blank, floats, put, rows_like, select, take
+from ..._compile.trees import blank, floats, put, select, take
 from ..._compile.unstable import unvmap_any, unvmap_max
 from ..._core.vectors import Count, Flag, Vector, all_finite, nonzero_or_one
 from ..equation import finite_part
@@ -40,7 +40,7 @@ class ForwardSweep(Sweep):
         return Groups(sizes * (2 ** len(self.directions) - 1))
 
     def zeros(self) -> list[Array]:
-        ys = rows_like(self.problem.y0, len(self.problem.ts))
+        ys = self.problem.blank_outputs(len(self.problem.ts))
         return [ys, *floats(blank(self.problem.start))]
 
     def run(self, course: Course, focus: Focus | None) -> Outcome:
@@ -48,7 +48,7 @@ class ForwardSweep(Sweep):
         variation = Variation(focus.rehearsing) if focus else None
         recurrence = Recurrence.of(self.problem, decisions, self.directions, variation)
         queries, carry = recurrence.queries(self.point), recurrence.start(self.point)
-        count = len(self.problem.ts)
+        count, readout = len(self.problem.ts), recurrence.readout(self.point)
 
         def body(i: Count, state: tuple) -> tuple:
             old, j, ys, judged = state
@@ -60,7 +60,7 @@ class ForwardSweep(Sweep):
 
             def emit(inner: tuple) -> tuple:
                 j, due, ys = inner
-                row = recurrence.emit(segment, take(queries, j))
+                row = recurrence.emit(readout, segment, take(queries, j))
                 after = jnp.where(due, j + 1, j)
                 return after, owns(after), put(ys, jnp.where(due, j, count), row)
 
@@ -76,7 +76,7 @@ class ForwardSweep(Sweep):
         start = (
             carry,
             zero,
-            rows_like(self.problem.y0, count + 1),
+            self.problem.blank_outputs(count + 1),
             focus and (gauge, focus.blame),
         )
         carry, _, ys, judged = jax.lax.fori_loop(

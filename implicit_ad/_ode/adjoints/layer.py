@@ -1,4 +1,4 @@
-"""The initial layer of a derivative in a stiff problem's start.
+"""The initial layer of a derivative in a stiff problem's start, or in a dose.
 
 A solution that starts near its slow manifold takes long steps at once. A change in its
 start still excites every fast mode, and a mode of any rate is resolved by steps that grow
@@ -23,7 +23,7 @@ _POWER_STEPS = 8
 
 class Layer(eqx.Module):
     """No step is to be longer than `growth` times its distance from a time that lies one
-    `width` before the start."""
+    `width` before the start, or before the last dose."""
 
     width: Scalar
     growth: Scalar
@@ -40,7 +40,9 @@ class Layer(eqx.Module):
 
     def finer(self, factor: Scalar) -> "Layer":
         factor = factor.astype(self.width.dtype)
-        return dataclasses.replace(self, width=self.width / factor, growth=self.growth / factor)
+        return dataclasses.replace(
+            self, width=self.width / factor, growth=self.growth / factor
+        )
 
     def stretch(self, elapsed: Scalar, length: Scalar) -> Scalar:
         """The logarithm of the factor by which a step multiplies that distance."""

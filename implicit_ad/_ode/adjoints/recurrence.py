@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, PyTree
 from ..._compile.trees import floats, take, with_floats
 from ..._core.derivatives import Slot
 from ..._core.vectors import Count, Flag, Scalar, Vector
-from ..problem import Decision, Node, Problem
+from ..problem import Decision, Node, Problem, output
 from ..segment import Segment
 from ..steppers.base import Step
 from ..tangents import Dual, push
@@ -41,14 +41,15 @@ class Recurrence:
 
     `step(point, carry, i, kicks)` gives the next carry, the step's segment and, if it
     is judged, its errors. It adds any `kicks` as if they were such errors. The outputs
-    are `emit(segment, query)` for each row of `queries(point)`, and `view` of the last
-    carry.
+    are `emit(readout(point), segment, query)` for each row of `queries(point)`, and `view`
+    of the last carry.
     """
 
     start: Callable[[list[Array]], PyTree]
     step: Callable[[list[Array], PyTree, Count, PyTree], tuple[PyTree, PyTree, PyTree]]
     queries: Callable[[list[Array]], PyTree]
-    emit: Callable[[PyTree, PyTree], Vector]
+    readout: Callable[[list[Array]], PyTree]
+    emit: Callable[[PyTree, PyTree, PyTree], Vector]
     view: Callable[[PyTree], list[Array]]
 
     @classmethod
@@ -79,7 +80,8 @@ class Recurrence:
             start=lambda point: with_floats(problem, point).start(),
             step=step,
             queries=lambda point: with_floats(problem, point).ts,
-            emit=lambda segment, t: segment(t, problem.y0.dtype),
+            readout=lambda point: with_floats(problem, point).save,
+            emit=lambda save, segment, t: output(save, t, segment(t, problem.y0.dtype)),
             view=floats,
         )
         for direction in directions:
@@ -103,6 +105,7 @@ class Recurrence:
             start=lambda point: push(self.start, point, direction),
             step=step,
             queries=lambda point: push(self.queries, point, direction),
+            readout=lambda point: push(self.readout, point, direction),
             emit=tangent(self.emit),
             view=tangent(self.view),
         )

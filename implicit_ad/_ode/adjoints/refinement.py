@@ -10,6 +10,7 @@ same code, so the program holds the step no more often for it.
 
 import abc
 import dataclasses
+import itertools
 
 import equinox as eqx
 import jax
@@ -105,14 +106,20 @@ class Sweep(abc.ABC):
 
     @property
     def starts(self) -> np.ndarray:
-        """Which of those groups are derivatives in the start alone."""
+        """Which of those groups are derivatives in the start, or in a dose."""
         return np.zeros(len(self.groups), bool)
+
+    def places(self, *names: str) -> set[int]:
+        """Those of the floats of these fields of the problem, in `point`."""
+        numbered = with_floats(self.problem, range(len(self.point)))
+        leaves = (jax.tree.leaves(getattr(numbered, name)) for name in names)
+        return {i for i in itertools.chain(*leaves) if isinstance(i, int)}
 
     @property
     def has_layer(self) -> bool:
-        """Whether it is a derivative in single entries of a stiff problem's start."""
+        """Whether it moves single entries of a stiff problem's state abruptly."""
         problem = self.problem
-        moves = with_floats(problem, range(len(self.point))).y0 in problem.moving
+        moves = not self.places("y0", "on_jump").isdisjoint(problem.moving)
         single = min(problem.equation.groups(problem.y0).sizes) <= LARGE
         return moves and single and problem.stepper.implicit
 

@@ -51,10 +51,12 @@ class _Gauge(eqx.Module):
 
 
 class _Outputs(eqx.Module):
-    """The last output that has yet to be pulled back, and the times' cotangents."""
+    """The last output that has yet to be pulled back, and the cotangents of the times
+    and of what `save` reads."""
 
     j: Count
     queries: Cotangent
+    readout: Cotangent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,11 +78,11 @@ class ReverseSweep(Sweep):
 
     @property
     def starts(self) -> np.ndarray:
-        return self._groups_of("y0")
+        return self._groups_of("y0", "on_jump")
 
-    def _groups_of(self, name: str) -> np.ndarray:
-        place = getattr(with_floats(self.problem, range(len(self.point))), name)
-        return self.groups.of_arrays([i == place for i in self.wanted])
+    def _groups_of(self, *names: str) -> np.ndarray:
+        places = self.places(*names)
+        return self.groups.of_arrays([i in places for i in self.wanted])
 
     def zeros(self) -> list[Array]:
         return _zeros(self._chosen)
@@ -100,7 +102,8 @@ class ReverseSweep(Sweep):
         variation = Variation(focus.rehearsing, focus.locating) if focus else None
         plain, varied = Recurrence.of(*steps_of), Recurrence.of(*steps_of, variation)
         first, pull_start = _vjp(self._at(plain.start), self._chosen)
-        queries, pull_queries = _vjp(self._at(plain.queries), self._chosen)
+        reads = self._at(lambda point: (plain.queries(point), plain.readout(point)))
+        (queries, readout), pull_reads = _vjp(reads, self._chosen)
         last, pull_last = _vjp(plain.view, first)  # It is linear.
         advance = lambda carry, i: plain.step(self.point, carry, i, None)[0]
         steps = unvmap_max(course.steps)
@@ -113,7 +116,7 @@ class ReverseSweep(Sweep):
                 lambda point, carry, kicks: varied.step(point, carry, i, kicks)
             )
             (_, segment, _), pull = _vjp(step, self._chosen, carry, kicks)
-            emit = varied.emit, segment, queries
+            emit = varied.emit, readout, segment, queries
             segment_bar, outputs = self._pull_outputs(course, i, *emit, outputs)
             if focus is None:
                 new = _Bars(*pull([*bars.carry, *segment_bar])[:2])
@@ -136,15 +139,15 @@ class ReverseSweep(Sweep):
         )
         gauge = _Gauge(_zeros(bars), size, _zeros(carry_bar), _zeros(carry_bar))
         rows = rows_like(take(floats(queries), 0), len(self.problem.ts) + 1)
-        outputs, rewind = _Outputs(course.reached - 1, rows), self._rewind(course, first)
-        start = bars, outputs, rewind, focus and (gauge, focus.blame)
+        outputs = _Outputs(course.reached - 1, rows, _zeros(floats(readout)))
+        start = bars, outputs, self._rewind(course, first), focus and (gauge, focus.blame)
         bars, outputs, rewind, judged = jax.lax.fori_loop(
             jnp.int32(0), steps, body, start
         )
         history = course.history
         history = dataclasses.replace(history, tape=history.tape and rewind.tape)
-        (from_times,) = pull_queries([x[:-1] for x in outputs.queries])
-        gradient = list(map(jnp.add, bars.inputs, from_times))
+        (from_outputs,) = pull_reads([x[:-1] for x in outputs.queries] + outputs.readout)
+        gradient = list(map(jnp.add, bars.inputs, from_outputs))
         if focus is None:
             gradient = list(map(jnp.add, gradient, *pull_start(bars.carry)))
             return Report(gradient, size, size, size, size), None, history
@@ -165,6 +168,7 @@ class ReverseSweep(Sweep):
         course: Course,
         i: Count,
         emit: Callable,
+        readout: PyTree,
         segment: PyTree,
         queries: PyTree,
         outputs: _Outputs,
@@ -179,12 +183,16 @@ class ReverseSweep(Sweep):
             return (i < course.steps) & (j >= 0) & ~earlier
 
         def pull_one(state: tuple) -> tuple:
-            due, segment_bar, j = state[0], state[1], state[2].j
-            more, query_bar = _vjp(emit, segment, take(queries, j))[1]([take(ys_bar, j)])
-            segment_bar = select(due, list(map(jnp.add, segment_bar, more)), segment_bar)
-            rows = put(state[2].queries, jnp.where(due, j, len(ys_bar)), query_bar)
-            j = jnp.where(due, j - 1, j)
-            return owns(j), segment_bar, _Outputs(j, rows)
+            due, segment_bar, old = state
+            pull = _vjp(emit, readout, segment, take(queries, old.j))[1]
+            *more, query_bar = pull([take(ys_bar, old.j)])
+            sums = [old.readout, segment_bar]
+            readout_bar, segment_bar = select(
+                due, jax.tree.map(jnp.add, sums, more), sums
+            )
+            rows = put(old.queries, jnp.where(due, old.j, len(ys_bar)), query_bar)
+            j = jnp.where(due, old.j - 1, old.j)
+            return owns(j), segment_bar, _Outputs(j, rows, readout_bar)
 
         more = lambda state: unvmap_any(state[0])
         return jax.lax.while_loop(more, pull_one, (owns(outputs.j), *start))[1:]

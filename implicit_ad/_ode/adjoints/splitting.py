@@ -25,7 +25,7 @@ def split(
     needs, or in as many as `max_steps` allows. Also how many steps that adds, and whether
     the limit was met."""
     count, zero, real = unvmap_max(steps), jnp.int32(0), problem.t0.dtype
-    place = lambda start, row: (abs(start - problem.t0), abs(row.end - start))
+    place = lambda start, row: (problem.since_disturbed(start), abs(row.end - start))
 
     def wish(decisions: Decision, i: Count) -> tuple[Decision, Scalar, Count]:
         """A step, its start, and how many more it should become."""

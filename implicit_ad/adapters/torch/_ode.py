@@ -64,7 +64,8 @@ def odeint(
             Any other is refused.
         event_fn: If given, the call is `odeint_event` from `t[0]`, towards `t[1]`.
         **ours: Keywords of `implicit_ad.odeint`, such as `mass`, `adjoint` or `events`.
-            An event's functions are written in Torch, and take `(t, y, args)`.
+            An event's functions and `save` are written in Torch, and take `(t, y, args)`;
+            `on_jump` takes `(i, t, y, args)`.
 
     Returns:
         The states, like `y0` with a leading axis over `t`.
@@ -230,13 +231,21 @@ def _in_jax(
     closures = [Closure(func, (start, y0), like_state)]
     tensors, outline = split(args)
 
-    def number(fn: Any, finish: Any = lambda result, t, y: result) -> int:
-        def bound(t: Tensor, y: Any) -> Any:
-            return fn(t, y, outline.unflatten(swapped(tensors)))
+    def number(fn: Any, finish: Any = lambda result, t, y: result, *index: Tensor) -> int:
+        def bound(*inputs: Any) -> Any:
+            return fn(*inputs, outline.unflatten(swapped(tensors)))
 
-        closures.append(Closure(bound, (start, y0), finish))
+        checked = lambda result, *inputs: finish(result, *inputs[-2:])
+        closures.append(Closure(bound, (*index, start, y0), checked))
         return len(closures) - 1
 
+    if options.get("on_jump") is not None:
+        like_jump = functools.partial(like_state, source="`on_jump`")
+        first = torch.zeros((), dtype=torch.int32, device=t.device)
+        options["on_jump"] = number(options["on_jump"], like_jump, first)
+    if options.get("save") is not None:
+        refuse_others(["save"] * (event_fn is not None), (), "A solve with `event_fn`")
+        options["save"] = number(options["save"])
     like_reset = functools.partial(like_state, source="An event's `reset`")
     numbered = [
         dataclasses.replace(
@@ -258,15 +267,16 @@ def _in_jax(
 def _solution(
     callbacks: list[Callback], y0: Any, t: Any, events: list[Any], **options: Any
 ) -> iad.Solution:
-    """The solve, where an event may name a function by its place in `callbacks`."""
+    """The solve, where a function may be named by its place in `callbacks`."""
 
     def function(fn: Any) -> Any:
-        return (lambda t, y, fns: fns[fn](t, y)) if isinstance(fn, int) else fn
+        return (lambda *xs: xs[-1][fn](*xs[:-1])) if isinstance(fn, int) else fn
 
     events = [
         dataclasses.replace(e, condition=function(e.condition), reset=function(e.reset))
         for e in events
     ]
+    options |= {k: function(options.get(k)) for k in ("on_jump", "save")}
     return iad.odeint(function(0), y0, t, callbacks, events=events, **options)
 
 
