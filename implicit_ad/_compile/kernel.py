@@ -33,8 +33,8 @@ _ELEMENTWISE = """
     square sub tanh xor
 """
 _MOVES = """
-    broadcast_in_dim concatenate dynamic_slice dynamic_update_slice empty2 gather iota pad
-    reshape rev slice split squeeze stack stop_gradient transpose unstack
+    broadcast_in_dim concatenate dynamic_slice dynamic_update_slice empty2 gather iota
+    optimization_barrier pad reshape rev slice split squeeze stack stop_gradient transpose unstack
 """
 _CALLS = """
     closed_call cond custom_jvp_call custom_linear_solve custom_vmap_call implicit_ad_call

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ..mapping import mapped
+from ..trees import replace
 from ..unstable import ShapedArray, ad, lowering_target, mlir, primitive
 from . import calculus, code
 from .graph import Graph
@@ -86,8 +87,21 @@ def _jvp(primals: Sequence, tangents: Sequence, *, call: Call) -> tuple[list, li
     moving = [i for i, t in enumerate(tangents) if type(t) is not ad.Zero]
     extended = lambda xs: (*xs, *(xs[i] for i in moving))
     graph = calculus.tangent(call.graph, call.count, _entries(call.inputs, moving))
-    linear = Call(graph, extended(call.inputs), call.outputs, extended(call.batched))
-    return call.bind(primals), linear.bind([*primals, *(tangents[i] for i in moving)])
+    # An output that does not move must be known not to, as after `stop_gradient`.
+    moves = lambda k: graph.nodes[graph.outputs[k]] != ("number", "0.0")
+    outputs = range(len(call.outputs))
+    moved = [i for i in outputs if any(map(moves, _entries(call.outputs, [i])))]
+    places = tuple(graph.outputs[k] for k in _entries(call.outputs, moved))
+    linear = Call(
+        dataclasses.replace(graph, outputs=places),
+        extended(call.inputs),
+        tuple(call.outputs[i] for i in moved),
+        extended(call.batched),
+    )
+    values = call.bind(primals)
+    zeros = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in values]
+    dots = linear.bind([*primals, *(tangents[i] for i in moving)]) if moved else []
+    return values, replace(zeros, moved, dots)
 
 
 def _transpose(cotangents: Sequence, *arrays: Any, call: Call) -> list:
@@ -107,10 +121,9 @@ def _transpose(cotangents: Sequence, *arrays: Any, call: Call) -> list:
         tuple(call.inputs[i] for i in linear),
         joined(call.batched, everywhere),
     )
-    results: list[Array | None] = [None] * len(arrays)
-    for i, x in zip(linear, back.bind(joined(arrays, cotangents)), strict=True):
-        results[i] = x.sum([k for k, own in enumerate(call.batched[i]) if not own])
-    return results
+    summed = lambda i, x: x.sum([k for k, own in enumerate(call.batched[i]) if not own])
+    results = list(map(summed, linear, back.bind(joined(arrays, cotangents))))
+    return replace([None] * len(arrays), linear, results)
 
 
 def _batch(arrays: Sequence, axes: Sequence, *, call: Call) -> tuple[list, list]:

@@ -72,21 +72,24 @@ def _values(graph: Graph, inputs: Iterator, keep: Callable, dtype: Any) -> list:
 def tabulated(graph: Graph, parts: Parts, arrays: list[Array]) -> list[Array]:
     """The same by a loop, each of whose trips makes several operations of one kind."""
     table, dtype = _table(graph, sum(x.size for x in arrays)), arrays[0].dtype
-    known = jnp.concatenate([*arrays, table.numbers.astype(dtype)])
-    trips, _, width = table.operands.shape
+    known = [*arrays, table.numbers.astype(dtype)]
+    *_, start = ends = list(itertools.accumulate(x.size for x in known))
+    (trips, _, width), signs = table.operands.shape, table.signs.astype(dtype)
 
     def trip(i: Array, values: Array) -> Array:
-        operands, sign, kind = take((table.operands, table.signs, table.kind), i)
+        operands, sign, kind = take((table.operands, signs, table.kind), i)
         a, b, c = (_pick(values, places) for places in operands)
-        sign = sign.astype(dtype)
         kinds = [functools.partial(_apply, name, sign, a, b, c) for name in table.kinds]
         new = jax.lax.switch(kind, kinds)
         return jax.lax.dynamic_update_slice(
-            values, new, [len(known) + width * i], allow_negative_indices=False
+            values, new, [start + width * i], allow_negative_indices=False
         )
 
     def run() -> Array:
-        values = jnp.pad(known, (0, trips * width))
+        # XLA would make a padding of these updates, which takes longer than the loop.
+        values = jax.lax.optimization_barrier(jnp.zeros(start + trips * width, dtype))
+        for x, end in zip(known, ends, strict=True):
+            values = jax.lax.dynamic_update_slice(values, x, [np.int32(end - x.size)])
         values = jax.lax.fori_loop(np.int32(0), np.int32(trips), trip, values)
         return _pick(values, table.outputs)
 

@@ -136,7 +136,8 @@ class SymbolicLU(Backend):
         if (formulas := Jacobian(fn, y)).entries is not None:
             return formulas.values(self.plan.where)
         pattern = self.plan.pattern
-        return pattern.compress(Operator.jacobian(fn, y)[1]).ravel()[pattern.sources]
+        products = pattern.compress(Operator.jacobian(fn, y)[1])
+        return products.ravel()[pattern.sources.astype(np.int32)]
 
     def linearised(self, fn: Matvec, y: Vector) -> Callable[[Vector], Vector]:
         """Products with that Jacobian, which share its entries if they are formulas."""
