@@ -1,6 +1,7 @@
 """Every import from an unstable or private part of JAX and Equinox."""
 
 # ruff: noqa: F401
+import sys
 from typing import Any
 
 import jax
@@ -45,6 +46,12 @@ def with_inputs(jaxpr: Jaxpr, invars: list, eqns: list, outvars: Any = None) -> 
 def pruned(jaxpr: Jaxpr) -> Jaxpr:
     """`jaxpr` without the equations that no output needs."""
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+def sparse_definition(name: str) -> Any:
+    """The definition in plain JAX of the primitive `name`, if it is a sparse array's."""
+    module = sys.modules.get(f"jax.experimental.sparse.{name.split('_')[0]}")
+    return getattr(module, f"_{name}_impl", None)
 
 
 def lowering_target(ctx: Any) -> tuple[tuple[str, ...], bool, bool]:

@@ -9,7 +9,7 @@ import pytest
 import scipy.linalg
 import scipy.sparse
 import scipy.sparse.linalg
-from jax.experimental.sparse import BCOO
+from jax.experimental.sparse import BCOO, BCSR
 
 import implicit_ad as iad
 from implicit_ad._linear.backend import Operator
@@ -254,7 +254,39 @@ def test_the_host_releases_its_factors():
 
 INDICES = np.random.default_rng(0).integers(0, 36, 36)
 KERNEL = np.arange(1.0, 10).reshape(3, 3)
+STORED = laplacian_matrix(6, 6).toarray()
+COO, CSR = BCOO.fromdense(STORED), BCSR.fromdense(STORED)
+
+
+def fluxes(y, reverse=False):
+    """The carry is the last cell's flux, and a count."""
+    cell = lambda c, u: ((jnp.sin(u), c[1] + 1), u**2 - c[0] * y[c[1] % 3])
+    return jax.lax.scan(cell, (y[5] * jnp.ones(2), 0), y.reshape(18, 2), reverse=reverse)[
+        1
+    ]
+
+
+def assembled(y):
+    def element(i, total):
+        nodes = jnp.asarray(INDICES.reshape(18, 2))[i]
+        return total.at[nodes].add(y[nodes[::-1]] ** 2)
+
+    return jax.lax.fori_loop(0, 18, element, y)
+
+
+def sweeps(y):
+    return jax.lax.scan(lambda u, _: (u + jnp.roll(u, 1) ** 2, None), y, length=3)[0]
+
+
 FUNCTIONS = {
+    "scan": lambda y: fluxes(y).ravel(),
+    "reversed scan": lambda y: fluxes(y, True).ravel(),
+    "recurrence": lambda y: jax.lax.scan(lambda c, u: (c / 2 + u, c * u), 1.0, y)[1],
+    "assembly": assembled,
+    "sweeps": sweeps,
+    "map": lambda y: jax.lax.map(lambda i: y[i] * y[(i + 2) % 36], jnp.arange(36)),
+    "bcoo": lambda y: COO @ y**2,
+    "bcsr": lambda y: CSR @ y**2,
     "stencil": lambda y: bratu(y.reshape(6, 6), 2.0).ravel(),
     "roll": lambda y: jax.nn.softplus(jnp.roll(y, 3)) * y,
     "gather": lambda y: y[INDICES] * y[(jnp.arange(36) + 5) % 36],
@@ -283,6 +315,21 @@ class TestDetection:
         exact = (jax.jacfwd(fn)(y) != 0) | np.eye(36, dtype=bool)
         found = backend_for(fn, 36, iad.SparseLU()).pattern
         np.testing.assert_array_equal(found.matrix.toarray(), exact)
+
+    @pytest.mark.parametrize("form", ["scan", "loop", "bcoo"])
+    def test_the_default_finds_a_large_problem_sparse(self, form):
+        n = 20_000
+        matrix = BCOO.from_scipy_sparse(scipy.sparse.eye(n, k=1) + scipy.sparse.eye(n))
+        write = lambda y: lambda i, out: out.at[i].set(y[i] + y[i + 1])
+        pairs = {
+            "scan": lambda y: jax.lax.scan(lambda c, u: (u, u + c), 0.0, y, reverse=True)[
+                1
+            ],
+            "loop": lambda y: jax.lax.fori_loop(0, n - 1, write(y), y),
+            "bcoo": lambda y: matrix @ y,
+        }[form]
+        backend = backend_for(lambda y: pairs(y) + y**3, n, None)
+        assert backend.name == "sparse" and backend.pattern.matrix.nnz == 2 * n - 1
 
     def test_covers_every_branch_and_coefficient(self):
         def fn(y):

@@ -16,18 +16,23 @@ import numpy as np
 from scipy import sparse
 
 from ..._compile.formulas.call import formulas_p
-from ..._compile.jaxprs import as_function, interpret
+from ..._compile.jaxprs import as_function, has_code, interpret
 from ..._compile.tracing import trace
 from ..._compile.trees import is_inexact, is_tracer
-from ..._compile.unstable import eval_context
+from ..._compile.unstable import eval_context, eval_jaxpr, partial_eval, sparse_definition
 from ..backend import System
 from .pattern import Pattern
+from .scans import through_scan
 
 _ENTRYWISE = """add add_any complex conj convert_element_type copy copy_p device_put div
     imag mul name neg real reduce_precision select_n sharding_constraint sub""".split()  # noqa: SIM905
 _MOVES = """broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather pad rev
     scatter slice split stack tile transpose unstack""".split()  # noqa: SIM905
 _CALLS = "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"
+_TRACED = (
+    "it indexes by an array that is traced (an argument of a jitted function is; an array "
+    "that it closes over is not)"
+)
 
 # What does not depend on the vector is a thunk for its value, or `None` if not known.
 _Value: TypeAlias = sparse.csr_array | Callable[[], Any] | None
@@ -62,7 +67,7 @@ def detect(system: System, limit: Limit) -> Pattern:
     digest = lambda i: hashlib.sha256(np.asarray(fn.consts[i]).tobytes()).digest()
     found = lambda: _memo(fn.program, readable, limit, *map(digest, sorted({*read})))
     if not found():
-        tangent = lambda consts, y, v: jax.jvp(fn.with_consts(consts), (y,), (v,))[1]
+        tangent = lambda consts, y, v: jax.linearize(fn.with_consts(consts), y)[1](v)
         closed = jax.make_jaxpr(tangent)(fn.consts, y, y)
         thunk = lambda i: lambda: (read.append(i), fn.consts[i])[1]  # type: ignore[func-returns-value]
         known = [thunk(i) if flag else None for i, flag in enumerate(readable)]
@@ -84,9 +89,14 @@ def _equation(eqn: Any, inputs: list, limit: Limit) -> list[_Value]:
     if name in _CALLS:
         return _run(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], inputs, limit)
     if not linear:
-        results = functools.cache(lambda: as_function(eqn)([x() for x in inputs]))
-        known = all(x is not None for x in inputs)
-        return [(lambda i=i: results()[i]) if known else None for i in range(count)]  # type: ignore[misc]
+        return _deferred(eqn, inputs)
+    if name == "scan":
+        return through_scan(
+            eqn, inputs, functools.partial(_run, limit=limit), limit.check
+        )
+    if definition := sparse_definition(name):
+        plain = functools.partial(definition, **eqn.params)
+        return _run(jax.make_jaxpr(plain)(*(v.aval for v in eqn.invars)), inputs, limit)
     if name == "cond":
         branches = [_run(branch, inputs[1:], limit) for branch in eqn.params["branches"]]
         return [_union(list(results)) for results in zip(*branches, strict=True)]
@@ -107,6 +117,24 @@ def _equation(eqn: Any, inputs: list, limit: Limit) -> list[_Value]:
         stacked = sparse.vstack([inputs[i] for i in linear], format="csr")
         return [rows(stacked, x) for x in _apply(eqn, inputs, numbered)]
     return [_union([_summed(eqn, inputs, i, limit) for i in linear])]
+
+
+def _deferred(eqn: Any, inputs: list) -> list[_Value]:
+    """Each output of a loop may be known though the others are not, as its counter is."""
+
+    @functools.cache
+    def output(i: int) -> Any:
+        if all(map(callable, inputs)) and not has_code(list(eqn.params.values())):
+            return as_function(eqn)([x() for x in inputs])[i]
+        one = lambda *xs: as_function(eqn)(list(xs))[i]
+        closed = jax.make_jaxpr(one)(*(v.aval for v in eqn.invars))
+        jaxpr, used = partial_eval.dce_jaxpr(closed.jaxpr, [True])
+        operands = list(itertools.compress(inputs, used))
+        if not all(map(callable, operands)):
+            raise Undetectable(_TRACED)
+        return eval_jaxpr(jaxpr, closed.consts, *(x() for x in operands))[0]
+
+    return [functools.partial(output, i) for i in range(len(eqn.outvars))]
 
 
 def _through_formulas(eqn: Any, inputs: list) -> list[_Value]:
@@ -184,10 +212,7 @@ def _operand(x: _Value, variable: Any) -> Any:
     if is_inexact(variable.aval):
         return np.zeros(variable.aval.shape, np.float32)
     if not callable(x):
-        raise Undetectable(
-            "it indexes by an array that is traced (an argument of a jitted function is; "
-            "an array that it closes over is not)"
-        )
+        raise Undetectable(_TRACED)
     return np.asarray(x(), variable.aval.dtype)
 
 
