@@ -25,9 +25,10 @@ from .trees import is_inexact, partial_jvp, replace
 from .unstable import ad, batching, lowering_target, mlir, primitive, with_inputs
 
 # A solve of at most this many unknowns spends more on dispatch than on arithmetic.
-_SMALL = 32
-# The most that a batch keeps of what it could compute again.
-_SPARE_BYTES = 128 * 2**20
+# A derivative gains less from passes over a batch, as one member's refinement repeats all.
+_SMALL, _SMALL_FOR_DERIVATIVE = 32, 8
+# The most that a batch keeps of what it could compute again. Fresh pages cost more.
+_SPARE_BYTES = 16 * 2**20
 
 
 def sealed(fn: Callable[[], PyTree]) -> PyTree:
@@ -62,7 +63,8 @@ def as_solve(
     Given an `anchor`, those that share it are one member, with several tangents. With
     `spare`, `fn` gives a pair, whose second part is NaN unless the batch `can_keep` it.
     """
-    schedule = Schedule.SMALL_SOLVE if size <= _SMALL else Schedule.SOLVE
+    small = size <= (_SMALL if anchor is None else _SMALL_FOR_DERIVATIVE)
+    schedule = Schedule.SMALL_SOLVE if small else Schedule.SOLVE
     schedule = schedule if spanned.value is None else Schedule.KERNEL
     if anchor is not None:
         traced = trace(lambda *_: fn(), None, anchor)

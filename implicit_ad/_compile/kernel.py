@@ -27,23 +27,27 @@ from .unstable import Jaxpr, Literal, eval_jaxpr, set_xla_metadata, with_inputs
 OLD_KERNELS = jaxlib.version.__version_info__ == (0, 10, 2)
 HAS_KERNELS = OLD_KERNELS or jaxlib.version.__version_info__ >= (0, 12, 2)
 _ELEMENTWISE = """
-    abs add add_any and atan2 clamp clz complex conj convert_element_type cos div eq exp
-    expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max min mul ne
-    neg not or pow real rem rsqrt select_n shift_left shift_right_logical sign sin sqrt
-    square sub tanh xor
+    abs acos add add_any and asin asinh atan atan2 ceil clamp clz complex conj
+    convert_element_type copy cos cosh div eq erf erfc exp exp2 expm1 floor ge gt imag
+    integer_pow is_finite le le_to log log1p logistic lt lt_to max min mul ne neg not or pow
+    real rem round rsqrt select_n shift_left shift_right_logical sign sin sinh sqrt square
+    sub tan tanh xor
 """
 _MOVES = """
     broadcast_in_dim concatenate dynamic_slice dynamic_update_slice empty2 gather iota
-    optimization_barrier pad reshape rev slice split squeeze stack stop_gradient transpose unstack
+    optimization_barrier pad reshape rev slice split squeeze stack stop_gradient tile transpose unstack
 """
 _CALLS = """
     closed_call cond custom_jvp_call custom_linear_solve custom_vmap_call implicit_ad_call
     implicit_ad_formulas implicit_ad_shared_max jit scan unvmap_any unvmap_max while
 """
 _REDUCTIONS = """
-    argmax cumprod reduce reduce_and reduce_max reduce_min reduce_or reduce_sum
+    argmax argmin cumprod cumsum reduce reduce_and reduce_max reduce_min reduce_or
+    reduce_prod reduce_sum
 """
-KNOWN = frozenset((_ELEMENTWISE + _MOVES + _CALLS + _REDUCTIONS).split())
+# The new XLA declines what it cannot make a kernel of, so asking is safe.
+_NEW = "" if OLD_KERNELS else "call_hi_primitive log2 one_minus_square"
+KNOWN = frozenset((_ELEMENTWISE + _MOVES + _CALLS + _REDUCTIONS + _NEW).split())
 _ENTERED = "closed_call", "cond", "jit", "scan", "while"
 # A shorter stretch compiles faster than the guard around a kernel.
 _MIN_OPERATIONS = 100

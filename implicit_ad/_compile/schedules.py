@@ -17,10 +17,11 @@ from .unstable import Jaxpr, eval_jaxpr, pruned
 MANY = 64
 # A group of this many members fills the vector registers, and stays in the first cache.
 _GROUP = 32
-# The loops of the members that run together carry at most this much.
-_GROUP_BYTES = 256 * 2**20
+# The loops of the members that run together carry at most this much: on a CPU, what its
+# last cache holds.
+_GROUP_BYTES = {True: 16 * 2**20, False: 1024 * 2**20}
 # A product with a matrix of more entries gains from being made for many members at once.
-_SHARED_MATRIX = 256
+_SHARED_MATRIX = 64 * 64
 
 
 class Schedule(enum.Enum):
@@ -65,7 +66,7 @@ def on_one_device(
     if schedule.value <= Schedule.IN_TURN_ON_ONE_CPU.value:
         return job.plain(schedule)
     job = dataclasses.replace(job, jaxpr=pruned(job.jaxpr))
-    most = max(_GROUP_BYTES // _carried_bytes(job.jaxpr), 1)
+    most = max(_GROUP_BYTES[cpu] // _carried_bytes(job.jaxpr), 1)
     together = grouped(job.member, job.levels, job.own, most)
     if not cpu:
         return together

@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 from implicit_ad._compile.calls import one_kernel
+from implicit_ad._compile.kernel import fits_one_kernel, without_runtime
 
 pytestmark = pytest.mark.optimised
 
@@ -14,7 +15,12 @@ pytestmark = pytest.mark.optimised
 def everything(x):
     z, k = lax.complex(x, x[::-1]), jnp.nan_to_num(x).astype(jnp.int32)
     unary = "abs cos exp expm1 floor log log1p negative sign sin sqrt square tanh"
+    unary += " arccos arcsin arcsinh arctan ceil copy cosh cumsum exp2 round sinh tan"
+    knots = np.arange(4, dtype=x.dtype)
     return [
+        lax.erf(x) + lax.erfc(2 * x) + jnp.prod(x) + jnp.argmin(x).astype(x.dtype),
+        jnp.interp(x, knots, knots**2) + jnp.tile(x[:2], 2),
+        x.at[k[1]].add(1).at[k[2] + 9].set(2).at[1:3].set(x[0]),
         *(getattr(jnp, name)(x) for name in unary.split()),
         *(
             f(x, x[1])
@@ -35,6 +41,8 @@ def test_known_operations_agree_with_the_usual_compilation(dtype):
         start = jnp.zeros_like(jnp.stack(everything(x)))
         return lax.fori_loop(0, 3, lambda i, s: s + jnp.stack(everything(x + i)), start)
 
+    jaxpr = jax.make_jaxpr(loop)(jnp.ones(4, dtype)).jaxpr
+    assert fits_one_kernel(without_runtime(jaxpr))
     fused, plain = jax.jit(lambda x: one_kernel(lambda: loop(x))), jax.jit(loop)
     for x in ([0.5, 1.25, -2.5, 3.0], [0.0, 1.5, np.nan, 2.0]):
         x = jnp.array(x, dtype)
