@@ -1,8 +1,5 @@
 """Checkpoints: keeping some states of a loop of unknown length, to recompute the rest."""
 
-import dataclasses
-from collections.abc import Callable
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -62,56 +59,59 @@ class Tape(eqx.Module):
 
 class Rewind(eqx.Module):
     """A reverse pass's `tape`, and a stack of the states recomputed since its last
-    checkpoint. A tape that is `stale` holds only the first state of these steps."""
+    checkpoint. A tape that is `stale` holds only the first state of these steps.
+
+    It has the `state` before step `position`, and will keep that before step `target`. The
+    pass takes each step itself, so that the program holds one copy of it.
+    """
 
     tape: Tape
-    stale: Flag | None
+    stale: Flag
     states: PyTree
     positions: Int[Array, " spare"]
     depth: Index
+    state: PyTree
+    position: Index
+    target: Index
 
     @classmethod
-    def of(cls, tape: Tape, stale: Flag | None) -> "Rewind":
-        states = rows_like(take(tape.slots, 0), tape.spare + 1)
-        return cls(
-            tape, stale, states, jnp.zeros(tape.spare + 1, jnp.int32), jnp.int32(0)
+    def of(cls, tape: Tape, stale: Flag, steps: Index) -> "Rewind":
+        state, count = take(tape.slots, 0), tape.spare + 1
+        stack = rows_like(state, count), jnp.zeros(count, jnp.int32), jnp.int32(0)
+        return cls(tape, stale, *stack, state, steps, steps).towards(steps - 1, steps)
+
+    def towards(self, i: Index, steps: Index) -> "Rewind":
+        """At the last known state on the way to step `i` of `steps`. Each `i` is asked for
+        in decreasing order, until it is reached. The first fills a stale tape."""
+        tape, top = self.tape, lambda depth: jnp.maximum(depth - 1, 0)
+        passed = take(self.positions, top(self.depth)) > i
+        depth = jnp.where(passed, top(self.depth), self.depth)
+        base = jnp.where(self.stale, 0, i & -tape.stride(steps))
+        position, state = select(
+            depth > 0,
+            take((self.positions, self.states), top(depth)),
+            (base, take(tape.slots, jax.lax.rem(base, jnp.int32(tape.size)))),
         )
+        state, position, target = select(
+            self.position > i,
+            (state, position, position),
+            (self.state, self.position, self.target),
+        )
+        stack = self.states, self.positions, depth
+        return Rewind(tape, self.stale, *stack, state, position, target)
 
-
-def recall(
-    rewind: Rewind, i: Index, steps: Index, step: Callable[[PyTree, Index], PyTree]
-) -> tuple[PyTree, Rewind]:
-    """The state before step `i` of `steps`. Call it for each `i` in decreasing order.
-    The first call fills a stale tape."""
-    tape, stale, spare = rewind.tape, rewind.stale, rewind.tape.spare
-    if stale is None and not spare:
-        return take(tape.slots, i), rewind
-    filling = jnp.array(False) if stale is None else stale
-    top = lambda depth: jnp.maximum(depth - 1, 0)
-    depth = jnp.where(take(rewind.positions, top(rewind.depth)) > i, -1, 0) + rewind.depth
-    depth = jnp.maximum(depth, 0)
-    base = jnp.where(filling, 0, i & -tape.stride(steps))
-    position, state = select(
-        depth > 0,
-        take((rewind.positions, rewind.states), top(depth)),
-        (base, take(tape.slots, jax.lax.rem(base, jnp.int32(tape.size)))),
-    )
-
-    def advance(carry: tuple) -> tuple:
-        position, target, state, old = carry
-        leap = _leap(i - position, spare - old.depth)
-        target = jnp.where(position == target, position + leap, target)
-        position, state = position + 1, step(state, position)
-        tape = old.tape if stale is None else old.tape.record(position, state, stale)
-        states, positions = put((old.states, old.positions), old.depth, (state, position))
-        keep = (position == target) & (old.depth < spare) & ~filling
-        new = Rewind(tape, stale, states, positions, jnp.int32(keep) + old.depth)
-        return position, target, state, new
-
-    start = position, position, state, dataclasses.replace(rewind, depth=depth)
-    _, _, state, rewind = jax.lax.while_loop(lambda c: c[0] < i, advance, start)
-    filled = None if stale is None else jnp.array(False)
-    return state, dataclasses.replace(rewind, stale=filled)
+    def after(self, i: Index, state: PyTree) -> "Rewind":
+        """Its step has given `state`, which is not wanted if that step was `i`."""
+        spare, onward, position = self.tape.spare, self.position < i, self.position + 1
+        target, stale = self.target, self.stale & onward
+        if spare:
+            leap = _leap(i - self.position, spare - self.depth)
+            target = jnp.where(self.position == target, self.position + leap, target)
+        stack = put((self.states, self.positions), self.depth, (state, position))
+        keep = onward & (position == target) & (self.depth < spare) & ~stale
+        tape = self.tape.record(position, state, stale)
+        depth = self.depth + jnp.int32(keep)
+        return Rewind(tape, stale, *stack, depth, state, position, target)
 
 
 def _leap(distance: Index, free: Index) -> Index:

@@ -29,10 +29,12 @@ Errors = Float[Array, "2 n"]
 @dataclasses.dataclass(frozen=True)
 class Variation:
     """How a judged sweep departs from the steps that were taken. If `jittered`, each
-    starts a few rounding errors away. If `afresh`, the stepper forgets earlier steps."""
+    starts a few rounding errors away. If `afresh`, the stepper forgets earlier steps.
+    If `strict`, a step that fails gives NaN."""
 
     jittered: Flag
     afresh: Flag | None = None
+    strict: Any = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Recurrence:
             step, segment = moved.attempt(node, decision.t1)
             errors = None
             if variation is not None:
-                step, errors = _judged(problem, step, segment, decision)
+                step, errors = _judged(problem, step, segment, decision, variation.strict)
             if kicks is not None:
                 step = dataclasses.replace(step, y=step.y + kicks[0])
                 segment = Segment(
@@ -119,7 +121,7 @@ class Course:
     history: History
     steps: Count
     reached: Count
-    stale: Flag | None = None
+    stale: Any = False
 
     def covers(self, problem: Problem, i: Count, j: Count) -> Flag:
         """Whether step `i` reaches the time of output `j`."""
@@ -145,13 +147,13 @@ def _varied(problem: Problem, node: Node, t1: Scalar, i: Count, how: Variation) 
 
 
 def _judged(
-    problem: Problem, step: Step, segment: Segment, decision: Decision
+    problem: Problem, step: Step, segment: Segment, decision: Decision, strict: Any
 ) -> tuple[Step, Errors]:
     """A part of a split step may fail, and a step that is cut at once has no error."""
     errors = problem.errors(step, segment)
     if decision.cut is not None:
         errors = jnp.where(decision.cut == segment.t0, 0, errors)
-    sound = jnp.where(step.ok, 1, jnp.nan).astype(step.y.dtype)
+    sound = jnp.where(strict & ~step.ok, jnp.nan, 1).astype(step.y.dtype)
     return dataclasses.replace(step, y=sound * step.y), errors
 
 

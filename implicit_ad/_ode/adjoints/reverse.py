@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from ..._compile.trees import floats, put, replace, rows_like, select, take, with_floats
+from ..._compile.trees import floats, put, replace, rows_like, select, take, when, with_floats
 from ..._compile.unstable import unvmap_any, unvmap_max
 from ..._core.derivatives import Slot
 from ..._core.layout import Layout
@@ -26,7 +26,7 @@ from ..._core.vectors import Count, Flag, Scalar, Vector, all_finite, dot
 from ..equation import finite_part
 from ..networks import network_arrays
 from ..norms import JITTER, SLACK, Groups, Sizes
-from ..tape import Rewind, Tape, recall
+from ..tape import Rewind, Tape
 from .recurrence import Course, Recurrence, Variation, map_nodes, states
 from .refinement import Blame, Focus, Outcome, Report, Sweep
 
@@ -57,6 +57,17 @@ class _Outputs(eqx.Module):
     j: Count
     queries: Cotangent
     readout: Cotangent
+
+
+class _Pass(eqx.Module):
+    """The state of a sweep that has yet to pull back step `i`."""
+
+    i: Count
+    rewind: Rewind
+    bars: _Bars
+    outputs: _Outputs
+    gauge: _Gauge | None
+    blame: Blame | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,35 +110,35 @@ class ReverseSweep(Sweep):
 
     def run(self, course: Course, focus: Focus | None) -> Outcome:
         steps_of = self.problem, course.history.decisions, self.directions
-        variation = Variation(focus.rehearsing, focus.locating) if focus else None
-        plain, varied = Recurrence.of(*steps_of), Recurrence.of(*steps_of, variation)
+        plain = Recurrence.of(*steps_of)
         first, pull_start = _vjp(self._at(plain.start), self._chosen)
         reads = self._at(lambda point: (plain.queries(point), plain.readout(point)))
         (queries, readout), pull_reads = _vjp(reads, self._chosen)
         last, pull_last = _vjp(plain.view, first)  # It is linear.
-        advance = lambda carry, i: plain.step(self.point, carry, i, None)[0]
         steps = unvmap_max(course.steps)
         kicks = focus and map_nodes(lambda node: rows_like(node.y, 2), first)
 
-        def body(done: Count, state: tuple) -> tuple:
-            i, (bars, outputs, rewind, judged) = steps - 1 - done, state
-            carry, rewind = recall(rewind, i, steps, advance)
-            step = self._at(
-                lambda point, carry, kicks: varied.step(point, carry, i, kicks)
-            )
-            (_, segment, _), pull = _vjp(step, self._chosen, carry, kicks)
-            emit = varied.emit, readout, segment, queries
-            segment_bar, outputs = self._pull_outputs(course, i, *emit, outputs)
-            if focus is None:
-                new = _Bars(*pull([*bars.carry, *segment_bar])[:2])
-            else:
-                pulls = _pull_twice(pull, focus, carry, bars, segment_bar, judged[0])
-                new, judged = (
-                    pulls[0],
-                    self._judge(course, focus, i, carry, bars, *pulls, *judged),
-                )
-            new = _Bars(list(map(jnp.add, bars.inputs, new.inputs)), new.carry)
-            return select(i < course.steps, new, bars), outputs, rewind, judged
+        def trip(state: _Pass) -> _Pass:
+            """One step forwards, which is pulled back if it is the last one left."""
+            i, rewind, blame = state.i, state.rewind, state.blame
+            carry, due = rewind.state, rewind.position == i
+            how = focus and Variation(focus.rehearsing & due, focus.locating & due, due)
+            varied = Recurrence.of(*steps_of, how)
+            step = lambda point, x, kicks: varied.step(point, x, rewind.position, kicks)
+            (following, segment, _), pull = _vjp(self._at(step), self._chosen, carry, kicks)
+            real, emit = due & (i < course.steps), (varied.emit, readout, segment, queries)
+            segment_bar, outputs = self._pull_outputs(course, i, real, *emit, state.outputs)
+            old = state.bars, state.gauge, focus and jnp.zeros_like(focus.rtol)
+            back = lambda: self._back(focus, pull, carry, segment_bar, *old[:2])
+            bars, gauge, miss = when(real, back, old)
+            if blame is not None:
+                misses, miss = blame.put(course, jnp.where(due, i, steps), miss)
+                count = jnp.maximum(course.steps, 1).astype(miss.dtype)
+                blame = Blame(misses, blame.aggregate + miss / count)
+            # The tape is read after it is written, or XLA would copy it.
+            left = i - jnp.int32(due)
+            rewind = rewind.after(i, following).towards(left, steps)
+            return _Pass(left, rewind, bars, outputs, gauge, blame)
 
         given = zip(self.cotangent[1:] or [None] * len(last), last, strict=True)
         (carry_bar,) = pull_last(
@@ -140,33 +151,50 @@ class ReverseSweep(Sweep):
         gauge = _Gauge(_zeros(bars), size, _zeros(carry_bar), _zeros(carry_bar))
         rows = rows_like(take(floats(queries), 0), len(self.problem.ts) + 1)
         outputs = _Outputs(course.reached - 1, rows, _zeros(floats(readout)))
-        start = bars, outputs, self._rewind(course, first), focus and (gauge, focus.blame)
-        bars, outputs, rewind, judged = jax.lax.fori_loop(
-            jnp.int32(0), steps, body, start
-        )
-        history = course.history
-        history = dataclasses.replace(history, tape=history.tape and rewind.tape)
+        judged = (gauge, focus.blame) if focus else (None, None)
+        start = _Pass(steps - 1, self._rewind(course, first, steps), bars, outputs, *judged)
+        end = jax.lax.while_loop(lambda state: state.i >= 0, trip, start)
+        bars, outputs, history = end.bars, end.outputs, course.history
+        history = dataclasses.replace(history, tape=history.tape and end.rewind.tape)
         (from_outputs,) = pull_reads([x[:-1] for x in outputs.queries] + outputs.readout)
         gradient = list(map(jnp.add, bars.inputs, from_outputs))
         if focus is None:
             gradient = list(map(jnp.add, gradient, *pull_start(bars.carry)))
             return Report(gradient, size, size, size, size), None, history
-        report = self._report(focus, gradient, bars.carry, judged[0], pull_start)
-        return report, judged[1], history
+        assert end.gauge is not None
+        report = self._report(focus, gradient, bars.carry, end.gauge, pull_start)
+        return report, end.blame, history
 
-    def _rewind(self, course: Course, first: PyTree) -> Rewind:
+    def _rewind(self, course: Course, first: PyTree, steps: Count) -> Rewind:
         if course.history.tape is not None:
-            return Rewind.of(course.history.tape, course.stale)
-        tape, yes = (
-            Tape.empty(first, self.problem.max_steps, self.checkpoints),
-            jnp.array(True),
-        )
-        return Rewind.of(tape.record(jnp.int32(0), first, yes), yes)
+            return Rewind.of(course.history.tape, jnp.asarray(course.stale), steps)
+        tape = Tape.empty(first, self.problem.max_steps, self.checkpoints)
+        yes = jnp.array(True)
+        return Rewind.of(tape.record(jnp.int32(0), first, yes), yes, steps)
+
+    def _back(
+        self,
+        focus: Focus | None,
+        pull: Callable,
+        carry: PyTree,
+        segment_bar: Cotangent,
+        bars: _Bars,
+        gauge: Any,
+    ) -> tuple[_Bars, _Gauge | None, Scalar | None]:
+        """The cotangents before a step and, if it is judged, the gauge and its miss."""
+        miss = None
+        if focus is None:
+            share = _Bars(*pull([*bars.carry, *segment_bar])[:2])
+        else:
+            share, error = _pull_twice(pull, focus, carry, bars, segment_bar, gauge)
+            gauge, miss = self._judge(focus, carry, bars, share, error, gauge)
+        return _Bars(list(map(jnp.add, bars.inputs, share.inputs)), share.carry), gauge, miss
 
     def _pull_outputs(
         self,
         course: Course,
         i: Count,
+        real: Flag,
         emit: Callable,
         readout: PyTree,
         segment: PyTree,
@@ -180,7 +208,7 @@ class ReverseSweep(Sweep):
 
         def owns(j: Count) -> Flag:
             earlier = (i > 0) & course.covers(self.problem, jnp.maximum(i - 1, 0), j)
-            return (i < course.steps) & (j >= 0) & ~earlier
+            return real & (j >= 0) & ~earlier
 
         def pull_one(state: tuple) -> tuple:
             due, segment_bar, old = state
@@ -199,17 +227,14 @@ class ReverseSweep(Sweep):
 
     def _judge(
         self,
-        course: Course,
         focus: Focus,
-        i: Count,
         carry: PyTree,
         before: _Bars,
         share: _Bars,
         error: _Bars,
         old: _Gauge,
-        blame: Blame,
-    ) -> tuple[_Gauge, Blame]:
-        """The gauge after step `i`, which adds its `share` to the gradient."""
+    ) -> tuple[_Gauge, Scalar]:
+        """The gauge after a step that adds its `share` to the gradient, and its miss."""
         sizes = [
             jnp.maximum(abs(a), abs(b))
             for a, b in zip(before.carry, share.carry, strict=True)
@@ -231,11 +256,9 @@ class ReverseSweep(Sweep):
         )
         finite = lambda x: jnp.stack(list(map(all_finite, x))).all()
         breaks = finite(before.carry) & ~finite(share.carry)
-        misses, miss = blame.put(course, i, jnp.where(breaks, jnp.inf, miss))
         errors = _Bars(list(map(jnp.add, old.errors.inputs, error.inputs)), error.carry)
-        mean = blame.aggregate + miss / jnp.maximum(course.steps, 1).astype(miss.dtype)
-        new = _Gauge(errors, size, peak, recent)
-        return select(i < course.steps, new, old), Blame(misses, mean)
+        miss = jnp.where(breaks, jnp.inf, miss).astype(focus.rtol.dtype)
+        return _Gauge(errors, size, peak, recent), miss
 
     def _adjoint_miss(self, focus: Focus, carry: PyTree, *bars: Cotangent) -> Scalar:
         """The error in the state's cotangent beside its recent size, where each entry
