@@ -5,9 +5,9 @@ that sets each condition up. A model that is in the folder already is not built 
 """
 
 import json
+import os
 import statistics
 import sys
-import time
 from pathlib import Path
 
 import petab.v1 as petab
@@ -19,11 +19,11 @@ RTOL, ATOL = 1e-8, 1e-10
 
 
 def built(problem, folder: Path):
-    """The model, and the seconds that building it took."""
-    record, start = folder / "seconds", time.perf_counter()
+    """The model, and the CPU seconds that building it took, with the compiler's."""
+    record, start = folder / "seconds", sum(os.times()[:4])
     model = import_petab_problem(problem, folder / "model", verbose=False)
     if not record.exists():
-        record.write_text(str(time.perf_counter() - start))
+        record.write_text(str(sum(os.times()[:4]) - start))
     return model, float(record.read_text())
 
 

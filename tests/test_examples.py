@@ -61,10 +61,17 @@ def hyperparameter(text):
     assert losses[-1] < losses[0]
 
 
+def dosing(text):
+    true, fitted, percent = (after(word, text) for word in ("true", "fitted", "error of"))
+    assert len(true) == 5 and (abs(np.log(fitted / true)) < 3 * percent / 100).all()
+    assert 0.6 < after("best:", text) / 72 < 1.4
+
+
 CHECKS = {
     "bouncing_ball": ball,
     "compare_adjoints": adjoints,
     "fit_dae": dae,
+    "fit_dosing": dosing,
     "fit_kinetics": kinetics,
     "keras_equilibrium": loss_falls,
     "pyadjoint_material_law": material,

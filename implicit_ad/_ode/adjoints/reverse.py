@@ -18,7 +18,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from ..._compile.trees import floats, put, replace, rows_like, select, take, when, with_floats
+from ..._compile.trees import (
+    floats,
+    put,
+    replace,
+    rows_like,
+    select,
+    take,
+    when,
+    with_floats,
+)
 from ..._compile.unstable import unvmap_any, unvmap_max
 from ..._core.derivatives import Slot
 from ..._core.layout import Layout
@@ -125,9 +134,16 @@ class ReverseSweep(Sweep):
             how = focus and Variation(focus.rehearsing & due, focus.locating & due, due)
             varied = Recurrence.of(*steps_of, how)
             step = lambda point, x, kicks: varied.step(point, x, rewind.position, kicks)
-            (following, segment, _), pull = _vjp(self._at(step), self._chosen, carry, kicks)
-            real, emit = due & (i < course.steps), (varied.emit, readout, segment, queries)
-            segment_bar, outputs = self._pull_outputs(course, i, real, *emit, state.outputs)
+            (following, segment, _), pull = _vjp(
+                self._at(step), self._chosen, carry, kicks
+            )
+            real, emit = (
+                due & (i < course.steps),
+                (varied.emit, readout, segment, queries),
+            )
+            segment_bar, outputs = self._pull_outputs(
+                course, i, real, *emit, state.outputs
+            )
             old = state.bars, state.gauge, focus and jnp.zeros_like(focus.rtol)
             back = lambda: self._back(focus, pull, carry, segment_bar, *old[:2])
             bars, gauge, miss = when(real, back, old)
@@ -152,7 +168,9 @@ class ReverseSweep(Sweep):
         rows = rows_like(take(floats(queries), 0), len(self.problem.ts) + 1)
         outputs = _Outputs(course.reached - 1, rows, _zeros(floats(readout)))
         judged = (gauge, focus.blame) if focus else (None, None)
-        start = _Pass(steps - 1, self._rewind(course, first, steps), bars, outputs, *judged)
+        start = _Pass(
+            steps - 1, self._rewind(course, first, steps), bars, outputs, *judged
+        )
         end = jax.lax.while_loop(lambda state: state.i >= 0, trip, start)
         bars, outputs, history = end.bars, end.outputs, course.history
         history = dataclasses.replace(history, tape=history.tape and end.rewind.tape)
@@ -188,7 +206,11 @@ class ReverseSweep(Sweep):
         else:
             share, error = _pull_twice(pull, focus, carry, bars, segment_bar, gauge)
             gauge, miss = self._judge(focus, carry, bars, share, error, gauge)
-        return _Bars(list(map(jnp.add, bars.inputs, share.inputs)), share.carry), gauge, miss
+        return (
+            _Bars(list(map(jnp.add, bars.inputs, share.inputs)), share.carry),
+            gauge,
+            miss,
+        )
 
     def _pull_outputs(
         self,

@@ -259,3 +259,21 @@ def test_mistakes_are_named(method):
         odeint(lambda t, y: y.sum(), y0, tensor([0.0, 1.0]), method=method)
     with pytest.raises((ValueError, RuntimeError), match="sorted"):
         odeint(lambda t, y: y, y0, tensor([0.0, 2.0, 1.0]), method=method)
+
+
+def test_on_jump_and_save_are_written_in_torch():
+    doses = torch.tensor([1.0, 2.0], dtype=torch.float64, requires_grad=True)
+    options = {
+        "jumps": torch.tensor([1.0, 0.0], dtype=torch.float64),
+        "on_jump": lambda i, t, y, _: y + doses[i],
+        "save": lambda t, y, _: 3 * y.sum(),
+    }
+    y0, t = torch.zeros(1, dtype=torch.float64), torch.tensor([0.0, 2.0]).double()
+    saved = odeint(lambda t, y: -y, y0, t, **options)
+    left = 3 * torch.tensor([-1.0, -2.0], dtype=torch.float64).exp()
+    torch.testing.assert_close(
+        saved, torch.stack([3 * doses[1], left @ doses]), rtol=1e-6, atol=0
+    )
+    torch.testing.assert_close(
+        torch.autograd.grad(saved[1], doses)[0], left, rtol=1e-6, atol=0
+    )

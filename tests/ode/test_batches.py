@@ -1,0 +1,70 @@
+"""Batches of solves: what each member costs, and what it leaves to the others."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import implicit_ad as iad
+from implicit_ad._compile import calls, schedules
+
+pytestmark = pytest.mark.optimised
+
+
+def chain(k, **options):
+    field = lambda t, y, k: jnp.stack([-k * y[0], k * y[0] - y[1], y[1]])
+    return iad.odeint(field, jnp.array([1.0, 0, 0]), [0, 1], k, **options).value[-1, 1]
+
+
+def exact(k):
+    return k * (jnp.exp(-k) - jnp.exp(-1.0)) / (1 - k)
+
+
+def test_a_hundred_thousand_gradients_plan_little_memory():
+    ks = jnp.linspace(4, 9, 100_000)
+    run = jax.jit(jax.vmap(jax.grad(lambda k: chain(k, solver=iad.Rodas5P(1e-5)))))
+    run = run.lower(ks).compile()
+    assert run.memory_analysis().temp_size_in_bytes < 200e6
+    np.testing.assert_allclose(run(ks), jax.vmap(jax.grad(exact))(ks), rtol=1e-4)
+
+
+def test_a_batch_that_runs_in_groups_solves_again_for_its_gradients(monkeypatch):
+    monkeypatch.setattr(schedules, "_goes_in_turn", lambda *_: False)
+    monkeypatch.setattr(schedules, "_GROUP_BYTES", {True: 2**20})
+    monkeypatch.setattr(calls, "_SPARE_BYTES", 2**20)
+    ks, slope = jnp.linspace(2, 9, 22).reshape(2, 11), jax.grad(chain)
+    found = jax.jit(jax.vmap(jax.vmap(lambda k: slope(k, solver=iad.Tsit5()))))(ks)
+    np.testing.assert_allclose(found, jax.vmap(jax.vmap(jax.grad(exact)))(ks), rtol=1e-6)
+
+
+def test_no_member_waits_for_another():
+    """The host counts the evaluations of a field that no kernel can hold."""
+    seen = []
+
+    @jax.custom_batching.sequential_vmap
+    def counted(y):
+        return jax.pure_callback(lambda y: (seen.append(1), y)[1], y, y)
+
+    def stats(k):
+        field = lambda t, y, k: -k * counted(y)
+        return iad.odeint(field, 1.0, [0, 1], k, solver=iad.Tsit5(1e-4)).stats
+
+    own = jax.block_until_ready(jax.jit(jax.vmap(stats))(jnp.array([1.0, 1, 1, 300])))
+    assert own["evaluations"][3] > 10 * own["evaluations"][0]
+    assert len(seen) < 1.1 * own["evaluations"].sum()
+
+
+def test_a_member_that_blows_up_leaves_the_others_as_they_are_alone():
+    def loss(k, starts):
+        field = lambda t, y, k: k * y**2
+        sol = jax.vmap(lambda y0: iad.odeint(field, y0, [0, 1], k, throw=False))(starts)
+        ends = jnp.where(sol.ok, sol.value[:, -1], 0)
+        return ends.sum(), ends
+
+    run, starts = jax.jit(jax.grad(loss, (0, 1), has_aux=True)), np.array([0.5, 2, -1])
+    (in_k, in_starts), ends = run(1.0, starts)
+    np.testing.assert_allclose(ends, [1, 0, -0.5], rtol=1e-7)
+    np.testing.assert_allclose([in_k, *in_starts], [1.25, 4, 0, 0.25], rtol=1e-6)
+    (_, beside_sound), sound_ends = run(1.0, np.array([0.5, 0.1, -1]))
+    np.testing.assert_array_equal(ends[::2], sound_ends[::2])
+    np.testing.assert_array_equal(in_starts[::2], beside_sound[::2])
