@@ -2,9 +2,9 @@
 
     python benchmarks/published.py FOLDER [--amici PYTHON] [--models Boehm Chen ...]
 
-FOLDER holds `NAME.json` for each model, `petab_model.py`, which writes its likelihood with
-the conditions under `vmap`, and `source/NAME/*.yaml` for those that AMICI runs. PYTHON has
-`amici[petab]`. Both sides have rtol = 1e-8 and atol = 1e-10, and one thread.
+FOLDER holds `NAME.json` for each model, `petab_model.py`, which writes its likelihood
+with the conditions under `vmap`, and `source/NAME/*.yaml` for those that AMICI runs.
+PYTHON has `amici[petab]`. Both sides have rtol = 1e-8, atol = 1e-10 and one thread.
 """
 
 import argparse
@@ -49,7 +49,7 @@ def miss(gradient, reference):
 
 
 def miss_of_differences(model, gradient):
-    """Along two random directions, against differences of solves a hundred times tighter."""
+    """Along two random directions, against differences of far tighter solves."""
     nll, h = jax.jit(likelihood(model)), 1e-3
     directions = np.random.default_rng(0).normal(size=(2, len(gradient)))
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)

@@ -105,7 +105,7 @@ class ODESolve(eqx.Module):
     """`odeint` as a layer: `ODESolve(field, **options)(y0, ts, args)` is the states.
 
     `field`, `on_jump` and `save` may be modules, whose arrays are then the layer's
-    weights. Array options are kept in `buffers`, and the other options are in no saved file.
+    weights. Array options are kept in `buffers`, and the others are in no saved file.
     """
 
     field: Callable

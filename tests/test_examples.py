@@ -62,7 +62,7 @@ def hyperparameter(text):
 
 
 def dosing(text):
-    true, fitted, percent = (after(word, text) for word in ("true", "fitted", "error of"))
+    true, fitted, percent = (after(word, text) for word in ("true", "fitted", "error"))
     assert len(true) == 5 and (abs(np.log(fitted / true)) < 3 * percent / 100).all()
     assert 0.6 < after("best:", text) / 72 < 1.4
 

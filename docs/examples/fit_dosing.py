@@ -89,9 +89,7 @@ def main():
     print(f"best: {squares:.1f} for {2 * data['drug'].size} measurements")
     for name, value in TRUE.items():
         found, error = np.exp(best[name]), 100 * errors.standard_errors[name]
-        print(
-            f"{name:8} true {value:5.2f}, fitted {found:6.3f} with an error of {error:.1f}%"
-        )
+        print(f"{name:8} true {value:5.2f}, fitted {found:6.3f}, error {error:.1f}%")
 
     figure, axes = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
     for axis, (name, fitted) in zip(axes, curves(best).items(), strict=True):

@@ -25,7 +25,7 @@ from .trees import is_inexact, partial_jvp, replace
 from .unstable import ad, batching, lowering_target, mlir, primitive, with_inputs
 
 # A solve of at most this many unknowns spends more on dispatch than on arithmetic.
-# A derivative gains less from passes over a batch, as one member's refinement repeats all.
+# A derivative gains less from passes: one member's refinement repeats them for all.
 _SMALL, _SMALL_FOR_DERIVATIVE = 32, 8
 # The most that a batch keeps of what it could compute again. Fresh pages cost more.
 _SPARE_BYTES = 16 * 2**20

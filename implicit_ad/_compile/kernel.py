@@ -29,17 +29,19 @@ HAS_KERNELS = OLD_KERNELS or jaxlib.version.__version_info__ >= (0, 12, 2)
 _ELEMENTWISE = """
     abs acos add add_any and asin asinh atan atan2 ceil clamp clz complex conj
     convert_element_type copy cos cosh div eq erf erfc exp exp2 expm1 floor ge gt imag
-    integer_pow is_finite le le_to log log1p logistic lt lt_to max min mul ne neg not or pow
-    real rem round rsqrt select_n shift_left shift_right_logical sign sin sinh sqrt square
-    sub tan tanh xor
+    integer_pow is_finite le le_to log log1p logistic lt lt_to max min mul ne neg not or
+    pow real rem round rsqrt select_n shift_left shift_right_logical sign sin sinh sqrt
+    square sub tan tanh xor
 """
 _MOVES = """
     broadcast_in_dim concatenate dynamic_slice dynamic_update_slice empty2 gather iota
-    optimization_barrier pad reshape rev slice split squeeze stack stop_gradient tile transpose unstack
+    optimization_barrier pad reshape rev slice split squeeze stack stop_gradient tile
+    transpose unstack
 """
 _CALLS = """
-    closed_call cond custom_jvp_call custom_linear_solve custom_vmap_call implicit_ad_call
-    implicit_ad_formulas implicit_ad_shared_max jit scan unvmap_any unvmap_max while
+    closed_call cond custom_jvp_call custom_linear_solve custom_vmap_call
+    implicit_ad_call implicit_ad_formulas implicit_ad_shared_max jit scan unvmap_any
+    unvmap_max while
 """
 _REDUCTIONS = """
     argmax argmin cumprod cumsum reduce reduce_and reduce_max reduce_min reduce_or
@@ -74,7 +76,7 @@ def _fits(eqn: Any, max_size: float) -> bool:
     return True
 
 
-def in_one_kernel(jaxpr: Jaxpr, consts: list) -> Callable[[list], list]:
+def in_one_kernel(jaxpr: Any, consts: list) -> Callable[[list], list]:
     """Its function, for a lowering rule, in as few kernels as it allows."""
     kernels = HAS_KERNELS and any(v.aval.size for v in jaxpr.invars)
     if kernels and fits_one_kernel(jaxpr):
@@ -171,7 +173,7 @@ def unfusing(arrays: Sequence[Array]) -> tuple[list[Array], Callable[[Array], Ar
 
 
 def without_runtime(jaxpr: Jaxpr) -> Jaxpr:
-    """`jaxpr`, with other operations for those that a kernel cannot make, if there are."""
+    """`jaxpr`, with other operations, where it can, for those that no kernel makes."""
     return rewrite(jaxpr, lambda eqn: _REPLACED.get(eqn.primitive.name, lambda e: e)(eqn))
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import enum
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 

@@ -82,7 +82,7 @@ def _symbolic(system: System) -> Backend | None:
     else:
         usable = n <= _MAX_SYMBOLIC and not _on_many_devices(system)
         pattern = _cheap_pattern(system) if usable else None
-    plan = pattern and plan_for(pattern)
+    plan = None if pattern is None else plan_for(pattern)
     if plan is None or len(plan.filled) > max(_MAX_TINY**2, n * n / 2):
         return None
     # A long graph is a long loop, in which an accelerator would idle.

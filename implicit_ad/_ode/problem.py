@@ -219,10 +219,8 @@ class Problem(eqx.Module):
         if not (self.dense or self.events):
             inside = self.before(segment.t0, self.ts) & self.before(self.ts, segment.t1)
             read = inside.any() | (self.equation.switches is not None)
-        if self.on_jump is not None:
-            read |= (
-                self.jumps == segment.t0
-            ).any()  # Its slope is that of a dose's time.
+        if self.on_jump is not None:  # Its slope is the derivative in a dose's time.
+            read |= jnp.any(self.jumps == segment.t0)
         return jnp.stack([step.error, jnp.where(read, step.interpolation_error, 0)])
 
     def jittered(self, node: Node, t1: Scalar, sign: Array) -> Node:

@@ -23,8 +23,8 @@ from .._linear.choice import choose
 from .adjoints.settled import along_trajectory
 from .equation import Equation
 from .loop import integrate
-from .odeint import checked_max_steps, report
 from .norms import SLACK
+from .odeint import checked_max_steps, report
 from .outcome import statistics
 from .problem import Problem
 from .settling import time_scale
@@ -126,7 +126,8 @@ def _forgets_its_start(equation: Equation, t: Scalar, y: Vector) -> Flag:
 
     Its pivots cannot tell: as an epidemic dies out, a column tends to zero, and a
     rescaled matrix stays regular all the way. So the steps use the Jacobian at a point
-    nearby. They are as long as the solve or, if they leave `y` in place, as rounding allows.
+    nearby. They are as long as the solve or, if they leave `y` in place, as long as
+    rounding allows.
     """
     scale, field = equation.tolerance.scale(y), lambda y: equation.field(t, y)
     longest = jnp.maximum(t, time_scale(equation, t, y) / equation.eps**0.5)

@@ -61,8 +61,8 @@ class Rewind(eqx.Module):
     """A reverse pass's `tape`, and a stack of the states recomputed since its last
     checkpoint. A tape that is `stale` holds only the first state of these steps.
 
-    It has the `state` before step `position`, and will keep that before step `target`. The
-    pass takes each step itself, so that the program holds one copy of it.
+    It has the `state` before step `position`, and will keep that before step `target`.
+    The pass takes each step itself, so that the program holds one copy of it.
     """
 
     tape: Tape
@@ -81,8 +81,8 @@ class Rewind(eqx.Module):
         return cls(tape, stale, *stack, state, steps, steps).towards(steps - 1, steps)
 
     def towards(self, i: Index, steps: Index) -> "Rewind":
-        """At the last known state on the way to step `i` of `steps`. Each `i` is asked for
-        in decreasing order, until it is reached. The first fills a stale tape."""
+        """At the last known state on the way to step `i` of `steps`. Each `i` is asked
+        for in decreasing order, until it is reached. The first fills a stale tape."""
         tape, top = self.tape, lambda depth: jnp.maximum(depth - 1, 0)
         passed = take(self.positions, top(self.depth)) > i
         depth = jnp.where(passed, top(self.depth), self.depth)
@@ -107,11 +107,11 @@ class Rewind(eqx.Module):
         if spare:
             leap = _leap(i - self.position, spare - self.depth)
             target = jnp.where(self.position == target, self.position + leap, target)
-        stack = put((self.states, self.positions), self.depth, (state, position))
+        states, places = put((self.states, self.positions), self.depth, (state, position))
         keep = onward & (position == target) & (self.depth < spare) & ~stale
         tape = self.tape.record(position, state, stale)
         depth = self.depth + jnp.int32(keep)
-        return Rewind(tape, stale, *stack, depth, state, position, target)
+        return Rewind(tape, stale, states, places, depth, state, position, target)
 
 
 def _leap(distance: Index, free: Index) -> Index:

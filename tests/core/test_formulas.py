@@ -21,7 +21,12 @@ def arithmetic(x):
         [
             *(getattr(jnp, name)(a) * b for name in unary.split()),
             *(f(a, b) for f in (jnp.maximum, jnp.minimum, jnp.power, jnp.divide)),
-            *(abs(c) * d, lax.logistic(c), a**3 - b**-2, lax.stop_gradient(a) * a),
+            *(
+                abs(c) * d,
+                lax.logistic(c),
+                a**3 - b**-2 * a**2.0,
+                lax.stop_gradient(a) * a,
+            ),
             jnp.where((a < b) & ~(c >= 0) | (d == 0.5), a * d, -b),
             jnp.where((a <= b) ^ (c > d) ^ (a != 2), 1.0, c * c),
             *(jnp.clip(c, 0, d), (a > 1) * d, 2.0, x[2]),
@@ -36,7 +41,7 @@ def moves(x):
         jnp.zeros(6).at[1].set(head[0] * tail[-1]).at[1].add(x[1]).at[-1].add(x[2] / x[3])
     )
     table = jnp.interp(x[0] * x[1], jnp.arange(5.0), jnp.arange(5.0) ** 2)
-    square = x.reshape(2, 2)
+    square = x.reshape(2, 2).T.reshape(4, 1).reshape(2, 2)
     a, b, c, d = x
     out = out.at[3].set(table * square[1, 0] + jnp.arctan(a * b) * (c - d) ** 2)
     return jnp.concatenate([out[::-1] * a, out[np.array([5, 1])], jnp.array([a * c, d])])

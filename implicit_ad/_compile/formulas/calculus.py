@@ -48,8 +48,8 @@ def _add_term(f: Builder, total: int, factor: int, x: int) -> int:
     """`total + factor * x`, where a minus sign costs no operation."""
     sign = "add"
     for _ in range(2):
-        if f.nodes[factor][0] == "neg":
-            sign, factor = "sub" if sign == "add" else "add", f.nodes[factor][1]
+        if f.nodes[factor][0] == "neg" or factor == f.number(-1):
+            sign, factor = "sub" if sign == "add" else "add", f("neg", factor)
         factor, x = x, factor
     term = f("mul", factor, x)
     return f("neg", term) if sign == "sub" and total == f.zero else f(sign, total, term)

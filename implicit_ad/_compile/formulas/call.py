@@ -76,7 +76,7 @@ def _abstract(*arrays: Any, call: Call) -> list[ShapedArray]:
     if not all(x.sharding.mesh.empty for x in arrays):
         # On a mesh, only JAX knows the types of the results.
         return jax.make_jaxpr(functools.partial(_run, call=call))(*arrays).out_avals
-    sizes = {}
+    sizes: dict[int, Any] = {}
     for x, flags in zip(arrays, call.batched, strict=True):
         sizes.update(zip(itertools.compress(itertools.count(), flags), x.shape))  # noqa: B905
     batch = [sizes[level] for level in sorted(sizes)]

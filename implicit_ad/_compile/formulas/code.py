@@ -72,7 +72,7 @@ def _values(graph: Graph, inputs: Iterator, keep: Callable, dtype: Any) -> list:
 def tabulated(graph: Graph, parts: Parts, arrays: list[Array]) -> list[Array]:
     """The same by a loop, each of whose trips makes several operations of one kind."""
     table, dtype = _table(graph, sum(x.size for x in arrays)), arrays[0].dtype
-    known = [*arrays, table.numbers.astype(dtype)]
+    known: list[Any] = [*arrays, table.numbers.astype(dtype)]
     *_, start = ends = list(itertools.accumulate(x.size for x in known))
     (trips, _, width), signs = table.operands.shape, table.signs.astype(dtype)
 

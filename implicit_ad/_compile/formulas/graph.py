@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ def _test(compare: Any) -> Any:
 
 
 _SMOOTH = "add sub mul div neg exp expm1 log log1p sqrt pow sin cos tanh logistic"
+_FOLDED = "add", "sub", "mul", "neg"
 OPERATIONS = {
     **{name: getattr(lax, name) for name in f"{_SMOOTH} abs max min sign".split()},
     **{name: _test(getattr(lax, name)) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
@@ -68,18 +70,23 @@ class Builder:
         return self._place(("input", key))
 
     def number(self, value: Any) -> int:
-        return self._place(("number", repr(float(value))))
+        return self._place(("number", repr(float(value) + 0.0)))
 
     def __call__(self, name: str, *operands: int) -> int:
         """An operation. A zero that was written as a number annuls even infinity."""
         a, b = operands[0], operands[-1]
+        numbers = [self.nodes[i][1] for i in operands if self.nodes[i][0] == "number"]
+        if name in _FOLDED and len(numbers) == len(operands):
+            return self.number(getattr(operator, name)(*map(float, numbers)))
+        if name == "pow" and self.nodes[b] in (("number", "1.0"), ("number", "2.0")):
+            return a if b == self.one else self("mul", a, a)
         if name in ("add", "mul") and b < a:
             operands = a, b = b, a
         if name == "mul" and a in (self.zero, self.one):
             return b if a == self.one else a
         if name == "add" and a == self.zero:
             return b
-        if (name, b) in (("sub", self.zero), ("div", self.one), ("neg", self.zero)):
+        if (name, b) in (("sub", self.zero), ("div", self.one)):
             return a
         if name == "select_n" and operands[1] == b:
             return b

@@ -31,14 +31,15 @@ _MIN_OPERATIONS = 12
 _MAX_ENTRIES = 4096
 # An array is put together in the graph if at most so many entries only pass through.
 _MAX_PASSING = 32
-_LOGIC = {"and": "min", "or": "max", "xor": "ne"}
-_MOVES: dict[str, Callable] = {
+_SAME = {"add_any": "add", "and": "min", "or": "max", "xor": "ne"}
+_MOVES: dict[str, Any] = {
     "squeeze": lambda p, x: [x.squeeze(p["dimensions"])],
-    "reshape": lambda p, x: [x.transpose(p["dimensions"]).reshape(p["new_sizes"])],
+    "reshape": lambda p, x: [x.reshape(p["new_sizes"])],
     "concatenate": lambda p, *xs: [np.concatenate(xs, p["dimension"])],
     "stack": lambda p, *xs: [np.stack(xs, p["axis"])],
     "unstack": lambda p, x: list(np.moveaxis(x, p["axis"], 0)),
     "split": lambda p, x: np.split(x, np.cumsum(p["sizes"])[:-1], p["axis"]),
+    "transpose": lambda p, x: [x.transpose(p["permutation"])],
     "slice": lambda p, x: [_sliced(x, **p)],
     "broadcast_in_dim": lambda p, x: [_broadcast(x, **p)],
 }
@@ -62,7 +63,7 @@ def run_in_formulas(jaxpr: Any, *inputs: Array) -> list[Array]:
 
 
 class Jacobian:
-    """The entries of the Jacobian of `fn`, from vector to vector, that can be non-zero."""
+    """The `entries` of the Jacobian of `fn` that can be non-zero, if it is formulas."""
 
     def __init__(self, fn: Callable[[Array], Array], y: Array) -> None:
         closed = jax.make_jaxpr(fn)(y)
@@ -113,7 +114,7 @@ class _Step:
 class _Reader:
     def __init__(self, jaxpr: Any) -> None:
         self.f, self.steps = Builder(), list[_Step]()
-        self.dtype = next((v.aval.dtype for v in jaxpr.outvars), None)
+        self.dtype: Any = next((v.aval.dtype for v in jaxpr.outvars), None)
         self.inputs = [_Value(v.aval) for v in (*jaxpr.constvars, *jaxpr.invars)]
         self._last_effect = 0
         bare = with_inputs(jaxpr, [*jaxpr.constvars, *jaxpr.invars], jaxpr.eqns)
@@ -150,7 +151,7 @@ class _Reader:
         return sized and aval.sharding.mesh.empty
 
     def places(self, x: _Value) -> Any:
-        """Those of its entries, which are traced back through whatever only moved them."""
+        """Those of its entries, traced back through whatever only moved them."""
         if x.places is not None or not self._holds(x.aval):
             return x.places
         step = x.step
@@ -175,15 +176,15 @@ class _Reader:
             return self._inserted(eqn.params["call"], inputs)
         xs = [self.places(x).item() for x in inputs]
         if name == "integer_pow":
-            place = _whole_power(f, *xs, eqn.params["y"])
+            place = _whole_power(f, xs[0], eqn.params["y"])
         elif name == "square":
             place = f("mul", *xs, *xs)
         elif name == "not":
             place = f("eq", *xs, f.zero)
         elif name == "convert_element_type":
             place = f("ne", *xs, f.zero) if out.dtype != self.dtype else xs[0]
-        elif name in (*OPERATIONS, *_LOGIC) and eqn.params.get("accuracy") is None:
-            place = f(_LOGIC.get(name, name), *xs)
+        elif name in (*OPERATIONS, *_SAME) and eqn.params.get("accuracy") is None:
+            place = f(_SAME.get(name, name), *xs)
         else:
             return None
         return [np.full(out.shape, place)]
@@ -211,7 +212,8 @@ class _Reader:
 
     def _moved(self, eqn: Any, inputs: list[_Value]) -> list | None:
         name = eqn.primitive.name
-        if name not in (*_MOVES, *_INDEXING):
+        permutes = name == "reshape" and eqn.params["dimensions"] is not None
+        if permutes or name not in (*_MOVES, *_INDEXING):
             return None
         data = [x for x in inputs if not jnp.issubdtype(x.aval.dtype, np.integer)]
         if not all(self._holds(x.aval) for x in (*data, *eqn.outvars)):

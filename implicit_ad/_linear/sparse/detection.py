@@ -30,8 +30,8 @@ _MOVES = """broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gath
     scatter slice split stack tile transpose unstack""".split()  # noqa: SIM905
 _CALLS = "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"
 _TRACED = (
-    "it indexes by an array that is traced (an argument of a jitted function is; an array "
-    "that it closes over is not)"
+    "it indexes by an array that is traced (an argument of a jitted function is; an "
+    "array that it closes over is not)"
 )
 
 # What does not depend on the vector is a thunk for its value, or `None` if not known.
@@ -84,7 +84,7 @@ def _run(closed: Any, inputs: list[_Value], limit: Limit) -> list[_Value]:
 
 
 def _equation(eqn: Any, inputs: list, limit: Limit) -> list[_Value]:
-    name, count = eqn.primitive.name, len(eqn.outvars)
+    name = eqn.primitive.name
     linear = [i for i, x in enumerate(inputs) if sparse.issparse(x)]
     if name in _CALLS:
         return _run(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], inputs, limit)
@@ -144,8 +144,8 @@ def _through_formulas(eqn: Any, inputs: list) -> list[_Value]:
     nothing = lambda v: sparse.csr_array((v.aval.size, width), dtype=bool)
     pairs = zip(inputs, eqn.invars, strict=True)
     rows = sparse.vstack([x if sparse.issparse(x) else nothing(v) for x, v in pairs])
-    pairs = [(i, j) for i, read in enumerate(call.graph.inputs_read()) for j in read]
-    reads = np.ones(len(pairs), bool), np.array(pairs, np.int32).reshape(-1, 2).T
+    where = [(i, j) for i, read in enumerate(call.graph.inputs_read()) for j in read]
+    reads = np.ones(len(where), bool), np.array(where, np.int32).reshape(-1, 2).T
     reach = sparse.csr_array(reads, (len(call.graph.outputs), call.count)) @ rows.tocsr()
     ends = np.cumsum([0, *(v.aval.size for v in eqn.outvars)])
     return [reach[a:b] for a, b in itertools.pairwise(ends)]

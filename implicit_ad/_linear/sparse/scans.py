@@ -40,8 +40,8 @@ def through_scan(eqn: Any, inputs: list, run: Callable, check: Callable) -> list
     pairs = zip(inputs, eqn.invars, strict=True)
     given = [widened(x, v.aval.size) if sparse.issparse(x) else x for x, v in pairs]
     closed = jax.make_jaxpr(scan.at_once)([v.aval for v in eqn.invars], scan.carries)
-    found = zip(run(closed, given + fresh), closed.out_avals, strict=True)
-    found = [widened(x, aval.size) for x, aval in found]
+    typed = zip(run(closed, given + fresh), closed.out_avals, strict=True)
+    found = [widened(x, aval.size) for x, aval in typed]
     outputs, carried = found[: len(eqn.outvars)], found[len(eqn.outvars) :]
     if not carried:
         return outputs
@@ -80,7 +80,7 @@ class _Scan:
         return None
 
     def at_once(self, inputs: list, carries: list) -> list:
-        """The scan's outputs if its trips start from `carries`, and what those should be."""
+        """Its outputs if the trips start from `carries`, and what those should be."""
         last = self.first + self.count
         shared, starts = inputs[: self.first], inputs[self.first : last]
 

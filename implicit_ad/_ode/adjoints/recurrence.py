@@ -43,8 +43,8 @@ class Recurrence:
 
     `step(point, carry, i, kicks)` gives the next carry, the step's segment and, if it
     is judged, its errors. It adds any `kicks` as if they were such errors. The outputs
-    are `emit(readout(point), segment, query)` for each row of `queries(point)`, and `view`
-    of the last carry.
+    are `emit(readout(point), segment, query)` for each row of `queries(point)`, and
+    `view` of the last carry.
     """
 
     start: Callable[[list[Array]], PyTree]

@@ -131,7 +131,9 @@ class ReverseSweep(Sweep):
             """One step forwards, which is pulled back if it is the last one left."""
             i, rewind, blame = state.i, state.rewind, state.blame
             carry, due = rewind.state, rewind.position == i
-            how = focus and Variation(focus.rehearsing & due, focus.locating & due, due)
+            how = None
+            if focus is not None:
+                how = Variation(focus.rehearsing & due, focus.locating & due, due)
             varied = Recurrence.of(*steps_of, how)
             step = lambda point, x, kicks: varied.step(point, x, rewind.position, kicks)
             (following, segment, _), pull = _vjp(
@@ -270,7 +272,7 @@ class ReverseSweep(Sweep):
         if (jumps := self._groups_of("jumps")).any():
             # Both sides of a jump add to its derivative in one step, and may cancel.
             nodes = map_nodes(lambda node: abs(node.t), with_floats(carry, recent))
-            sides = sum(jax.tree.leaves(nodes)).astype(size.dtype)
+            sides = jnp.stack(jax.tree.leaves(nodes)).sum().astype(size.dtype)
             size += jnp.where(jumps & (own > 0), sides, 0)
         miss = focus.miss(own, size)
         miss = jnp.maximum(

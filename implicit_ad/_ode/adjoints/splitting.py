@@ -21,9 +21,9 @@ def split(
     parts: Callable[[Count], Count],
     layer: Layer | None,
 ) -> tuple[Decision, Count, Flag]:
-    """`decisions`, with step `i` of the first `steps` in `parts(i)`, or in what the `layer`
-    needs, or in as many as `max_steps` allows. Also how many steps that adds, and whether
-    the limit was met."""
+    """`decisions`, with step `i` of the first `steps` in `parts(i)`, or in what the
+    `layer` needs, or in as many as `max_steps` allows. Also how many steps that adds, and
+    whether the limit was met."""
     count, zero, real = unvmap_max(steps), jnp.int32(0), problem.t0.dtype
     place = lambda start, row: (problem.since_disturbed(start), abs(row.end - start))
 

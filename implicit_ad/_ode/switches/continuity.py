@@ -63,7 +63,7 @@ def is_continuous(switch: Value, kind: Kind, order: dict, outputs: list[Value]) 
 
 
 def _agree(x: np.ndarray) -> bool:
-    return x[0].tobytes() == x[1].tobytes() or np.allclose(*x, rtol=1e-9, atol=0)
+    return x[0].tobytes() == x[1].tobytes() or np.allclose(x[0], x[1], rtol=1e-9, atol=0)
 
 
 def _known(x: np.ndarray) -> bool:
