@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import jax
 
 from .jaxprs import equations
-from .kernel import OLD_KERNELS, fits_one_kernel, in_one_kernel, without_runtime
+from .kernel import fits_one_kernel, in_one_kernel, without_runtime
 from .mapping import Levels, batch_shape, grouped, looped, mapped
 from .unstable import Jaxpr, eval_jaxpr, pruned
 
@@ -74,9 +74,7 @@ def on_one_device(
     if schedule is Schedule.IN_GROUPS:
         together = grouped(small.member, job.levels, job.own, _GROUP)
     elif _goes_in_turn(job, schedule, inputs, fits):
-        if not OLD_KERNELS:  # The loop over members moves large arrays.
-            return looped(job.member, job.levels, job.own, _compiled)
-        together = looped(job.member, job.levels, job.own)
+        return looped(job.member, job.levels, job.own, _compiled)
     return _compiled(together) if job.levels else in_one_kernel(small.jaxpr, [])
 
 
