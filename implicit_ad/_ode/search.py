@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from .._compile.kernel import unfusing
 from .._compile.trees import select, take
 from .._core.vectors import Flag, Scalar, matmul
 from .segment import Segment
@@ -78,7 +79,8 @@ def first_crossing(
     shortest = jnp.finfo(segment.t0.dtype).eps ** 2 * abs(segment.t1 - segment.t0)
 
     def narrow(old: Bracket, samples: Samples, rounds: Int[Array, ""]) -> tuple:
-        zones = jnp.concatenate([old.zone[None], samples.zone[1:]])
+        # Two copies of the sampling may round to different sides, and lose a crossing.
+        (zones,), _ = unfusing([jnp.concatenate([old.zone[None], samples.zone[1:]])])
         hits = jax.vmap(crosses)(zones[:-1], zones[1:])
         dips = _may_dip(samples, noise) & (zones[:-1] == zones[1:])
         flagged = (hits | (dips & (2 * rounds < _MAX_ROUNDS))).any(axis=1)
@@ -90,8 +92,6 @@ def first_crossing(
         inside = Bracket(low, high, take(zones, k), value, take(hits, k))
         beyond = Bracket(high, segment.t1, take(zones, k + 1), value, inside.hit)
         closer = flagged.any() & divisible
-        # Within rounding of a crossing, two evaluations may differ on its side.
-        inside = select(old.hit.any() & ~divisible & ~inside.hit.any(), old, inside)
         found = inside.hit.any()
         more = (closer | (~found & (high != segment.t1))) & (rounds < _MAX_ROUNDS)
         return select(closer | found, inside, beyond), more, rounds + 1
