@@ -16,6 +16,7 @@ from timing import print_table
 WORKLOADS = [
     "stiff.py",
     "stiff_batch.py",
+    "batches.py",
     "work_precision.py",
     "relu.py",
     "roots.py",
