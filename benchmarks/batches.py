@@ -3,6 +3,8 @@
 Each is a sum over the members, with its gradient.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,10 +51,9 @@ CASES = {
 def ratio(fn, x) -> str:
     batches = {"vmap": jax.vmap(fn), "map": lambda x: jax.lax.map(fn, x)}
     total = lambda batch: jax.jit(jax.value_and_grad(lambda x: batch(x).sum()))
-    times = race({k: lambda f=total(batch): f(x) for k, batch in batches.items()})
-    return (
-        f"{1e3 * times['vmap'].warm:.1f} ms, {times['vmap'].warm / times['map'].warm:.2f}"
-    )
+    times = race({k: functools.partial(total(fn), x) for k, fn in batches.items()})
+    batch, loop = times["vmap"].warm, times["map"].warm
+    return f"{1e3 * batch:.1f} ms, {batch / loop:.2f}"
 
 
 def main():
