@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..mapping import mapped
+from ..mapping import Levels, batch_shape, mapped
 from ..trees import replace
 from ..unstable import ShapedArray, ad, lowering_target, mlir, primitive
 from . import calculus, code
@@ -38,6 +38,10 @@ class Call:
     def count(self) -> int:
         return sum(map(math.prod, self.inputs))
 
+    @property
+    def levels(self) -> Levels:
+        return tuple(zip(*self.batched, strict=True))
+
     def bind(self, arrays: Sequence[Array]) -> list[Array]:
         return formulas_p.bind(*arrays, call=self)
 
@@ -55,7 +59,7 @@ def _entries(shapes: Sequence[Shape], chosen: Sequence[int]) -> tuple[int, ...]:
 
 
 def _run(*arrays: Array, call: Call, cpu: bool = False) -> list[Array]:
-    levels, sizes = tuple(zip(*call.batched, strict=True)), map(math.prod, call.outputs)
+    levels, sizes = call.levels, map(math.prod, call.outputs)
     pairs = zip(arrays, call.inputs, map(sum, call.batched), strict=True)
     flat = [x.reshape(*x.shape[:rank], math.prod(shape)) for x, shape, rank in pairs]
     parts = np.split(np.array(call.graph.outputs), np.cumsum(list(sizes))[:-1])
@@ -76,10 +80,7 @@ def _abstract(*arrays: Any, call: Call) -> list[ShapedArray]:
     if not all(x.sharding.mesh.empty for x in arrays):
         # On a mesh, only JAX knows the types of the results.
         return jax.make_jaxpr(functools.partial(_run, call=call))(*arrays).out_avals
-    sizes: dict[int, Any] = {}
-    for x, flags in zip(arrays, call.batched, strict=True):
-        sizes.update(zip(itertools.compress(itertools.count(), flags), x.shape))  # noqa: B905
-    batch = [sizes[level] for level in sorted(sizes)]
+    batch = batch_shape(arrays, call.levels)
     return [ShapedArray((*batch, *shape), arrays[0].dtype) for shape in call.outputs]
 
 

@@ -49,17 +49,15 @@ _INDEXING = "dynamic_slice", "dynamic_update_slice", "gather", "scatter", "scatt
 def with_formulas(fn: Traced) -> Traced:
     """`fn`, which runs with its formulas gathered. Its jaxpr stays as it was written."""
     program = copy.copy(fn.program)
-    program.run = jax.jit(functools.partial(run_in_formulas, program.jaxpr))
+    program.run = jax.jit(functools.partial(_run, program.jaxpr))
     return Traced(program, fn.consts)
 
 
-def run_in_formulas(jaxpr: Any, *inputs: Array) -> list[Array]:
-    """As `eval_jaxpr`, where any constants are the first `inputs`."""
+def _run(jaxpr: Any, *inputs: Array) -> list[Array]:
     reader = _Reader(jaxpr)
     if sum(node[0] in OPERATIONS for node in reader.f.nodes) >= _MIN_OPERATIONS:
         return reader.run(inputs, reader.outputs)
-    count = len(jaxpr.constvars)
-    return eval_jaxpr(jaxpr, inputs[:count], *inputs[count:])
+    return eval_jaxpr(jaxpr, (), *inputs)
 
 
 class Jacobian:
