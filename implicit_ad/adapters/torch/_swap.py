@@ -1,14 +1,53 @@
 """Seeing, and replacing, the tensors that a Torch function reads from outside."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Generator, Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
+from . import _unstable
 from ._framework import nodes
+from ._tensors import widen
 from ._trees import split
 from ._unstable import in_function_mode, without_torch_function
+
+
+class Surroundings:
+    """The modes in which a solve was called. Its function runs outside of them.
+
+    Attributes:
+        transformed: Whether they include `torch.func` or forward mode.
+        unusual: Whether any of them changes what an operation makes of a tensor.
+    """
+
+    def __init__(self) -> None:
+        self.transformed = _unstable.transforming() or _unstable.in_forward_mode()
+        self.autocast = _unstable.any_autocast()
+        others = in_function_mode() or torch.is_inference_mode_enabled()
+        self.unusual = self.transformed or self.autocast or others
+        self._device = _unstable.default_device()
+
+    def device(self) -> contextlib.AbstractContextManager[Any]:
+        """A context with their default device."""
+        return self._device or contextlib.nullcontext()
+
+    def plain(self, tensor: Tensor) -> Tensor:
+        """`tensor`, or its value if it cannot be used outside of them as it is."""
+        if is_transformed(tensor):
+            tensor = _unstable.unwrap(tensor).detach()
+        if tensor.is_inference():
+            tensor = tensor.clone()
+        return widen(tensor) if self.autocast else tensor
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether `tensor` belongs to `torch.func` or to forward mode."""
+    if _unstable.is_wrapped(tensor):
+        return True
+    return _unstable.in_forward_mode() and _unstable.has_tangent(tensor)
 
 
 class Swap(TorchFunctionMode):

@@ -60,6 +60,21 @@ def torch_dtype(dtype: np.dtype) -> torch.dtype:
     return _TO_TORCH[dtype]
 
 
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    """NumPy's name for one of Torch's dtypes."""
+    return _TO_NUMPY[dtype]
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether `tensor` is a dense array of numbers that JAX has, and no more."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.layout is _STRIDED
+        and tensor.dtype in _TO_NUMPY
+        and not (tensor.is_nested or tensor.is_meta)
+    )
+
+
 def is_inexact(tensor: Tensor) -> bool:
     """Whether `tensor` can carry a derivative."""
     return tensor.is_floating_point() or tensor.is_complex()

@@ -29,6 +29,34 @@ keeps_graph: Callable[[], bool] = _autograd._get_current_graph_task_keep_graph
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 in_function_mode: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 without_torch_function = torch._C.DisableTorchFunction
+without_dispatch_modes = _disable_current_modes
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode that sees ATen's operations, below autograd."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or else its first operation imports Dynamo, which takes seconds
+
+
+@contextlib.contextmanager
+def above_autograd() -> Iterator[None]:
+    """Inside a dispatch mode, have autograd follow the operations of this block."""
+    with torch.overrides.enable_reentrant_dispatch(), _disable_current_modes():
+        with torch.enable_grad():
+            yield
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether a call of `module` runs hooks, apart from one global forward pre-hook."""
+    everywhere = torch.nn.modules.module
+    kinds = "_forward_hooks", "_backward_hooks", "_backward_pre_hooks"
+    return (
+        any(getattr(module, k) or getattr(everywhere, f"_global{k}") for k in kinds)
+        or bool(module._forward_pre_hooks)
+        or len(everywhere._global_forward_pre_hooks) > 1
+    )
 
 
 def nonstrict_trace(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -176,7 +204,7 @@ def draws_random_numbers(fn: Callable[[], Any]) -> bool:
     """Whether `fn()` runs an operation that can use a random generator."""
     seen = []
 
-    class Watch(TorchDispatchMode):
+    class Watch(DispatchMode):
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:

@@ -1,0 +1,73 @@
+"""Comparing a record with Torch, at a point other than the one where it was made.
+
+That shows whatever went unseen: a value read through a pointer, state kept in Python, or
+a backward pass changed from outside.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...._bridge import Program
+from .._tensors import is_inexact, to_numpy
+from .record import Record, Unrecordable
+from .replay import replay
+
+
+def nearby(point: Sequence[Tensor]) -> list[Tensor]:
+    """Another point, with the same signs, so that most functions have a value there."""
+    move = lambda x: x * (1 + _noise(x) / 4) + (x == 0) * _noise(x) / 100
+    return [move(x) if is_inexact(x) else x for x in point]
+
+
+def _noise(like: Tensor) -> Tensor:
+    values = np.random.default_rng(like.numel()).uniform(0.25, 1, tuple(like.shape))
+    return torch.tensor(values, device="cpu").to(like)
+
+
+def check(
+    record: Record,
+    tensors: Sequence[Tensor],
+    numbers: Sequence[Any],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+) -> None:
+    """Raise unless the record takes `inputs` to `outputs`, with Torch's gradient."""
+    wrt = tuple(i for i, x in enumerate(inputs) if x.requires_grad)
+    used = tuple(i for i, y in enumerate(outputs) if y.requires_grad and wrt)
+    cotangents = [_noise(outputs[i]) for i in used]
+    gradients = used and torch.autograd.grad(
+        [outputs[i] for i in used],
+        [inputs[i] for i in wrt],
+        cotangents,
+        retain_graph=True,
+        materialize_grads=True,
+    )
+    wide = any(spec.wide for spec in record.specs())
+    program = Program(lambda *sources: replay(record, sources, numbers), wide)
+    n, pull = len(record.sources), program.vjp(wrt, used).fn
+    both = lambda *xs: [*program.fn(*xs[:n]), *(pull(*xs) if used else ())]
+    with jax.core.eval_context():
+        found = Program(both, wide)(*map(to_numpy, [*inputs, *tensors, *cotangents]))
+    # Rounding, with the kinks that it moves, stays far below the cube root of itself.
+    inexact = [spec.dtype for spec in record.specs() if spec.inexact]
+    tolerance = max([float(jnp.finfo(x).eps) for x in inexact], default=0) ** (1 / 3)
+    if not _agree(found[: len(outputs)], outputs, tolerance):
+        raise Unrecordable("gives a value that its recorded operations do not")
+    if not _agree(found[len(outputs) :], gradients, tolerance):
+        raise Unrecordable("has a gradient that its recorded operations do not")
+
+
+def _agree(arrays: Sequence[Any], tensors: Sequence[Tensor], tolerance: float) -> bool:
+    if [x.shape for x in arrays] != [tuple(x.shape) for x in tensors]:
+        return False
+    ravel = lambda xs: np.concatenate([[], *(np.asarray(x, complex).ravel() for x in xs)])
+    ours, theirs = ravel(arrays), ravel(map(to_numpy, tensors))
+    finite = np.isfinite(theirs)
+    error = np.linalg.norm(ours[finite] - theirs[finite])
+    return bool(error <= tolerance * np.linalg.norm(theirs[finite]))

@@ -1,0 +1,76 @@
+"""What a Torch function computes, as data that holds no values."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from ...._bridge import Spec
+
+
+class Unrecordable(Exception):
+    """A recording cannot vouch for the function. The message goes on from "it"."""
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slot:
+    """A tensor: result `position` of entry `index`, among the sources and then the
+    steps. Derivatives pass through this use of it only if it `flows`."""
+
+    index: int
+    position: int
+    flows: bool
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Number:
+    """One of the Python numbers that come with a record."""
+
+    index: int
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Step:
+    """One operation. None changes its arguments: `add_` here gives the new value.
+
+    Attributes:
+        op: The ATen overload.
+        args: Its positional arguments, with tuples for lists.
+        kwargs: Its keyword arguments, in pairs.
+        specs: The spec of each result, or `None` where Torch returned none.
+        written: If set, `op` is a view, and the step gives its first argument with the
+            value in this slot written through the view's result number `position`.
+    """
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    specs: tuple[Spec | None, ...]
+    written: Slot | None = None
+    position: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """A function of `sources`: its own tensors, and then those that it reads."""
+
+    sources: tuple[Spec, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Slot, ...]
+
+    def specs(self) -> set[Spec]:
+        """The spec of every value."""
+        return {*self.sources, *(s for step in self.steps for s in step.specs if s)}
+
+
+def nested(change: Callable[[Any], Any], value: Any) -> Any:
+    """An operation's argument, with `change` applied inside any lists."""
+    if isinstance(value, tuple | list):
+        return tuple([nested(change, item) for item in value])
+    return change(value)
+
+
+def leaves(value: Any) -> list[Any]:
+    """What is in an operation's argument, and in any lists of it."""
+    if isinstance(value, tuple | list):
+        return [leaf for item in value for leaf in leaves(item)]
+    return [value]

@@ -1,0 +1,145 @@
+"""One call of a Torch function, recorded and checked against Torch."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...._bridge import Cache, Outline, flatten
+from ...._compile.context import quiet
+from .. import _unstable
+from .._random import Draw
+from .._swap import Surroundings, Swap
+from .._tensors import common_device, is_inexact, is_plain, specs_of
+from .._trees import plain_containers, split
+from .checking import check, nearby
+from .graph import Extract
+from .record import Record, Unrecordable
+from .replay import replay
+from .tape import Tape
+from .watching import Watch, refuse_nesting
+
+_checked: Cache[None] = Cache(256)
+
+
+class Replayed(eqx.Module):
+    """A recording as a pytree. Once it has crossed, it is a JAX function."""
+
+    tensors: list[Any]
+    numbers: list[Any]
+    result: Any  # with a `jax.ShapeDtypeStruct` for each tensor
+    wide: Any  # a 64-bit scalar, which turns on x64, if the record needs that
+    record: Record = eqx.field(static=True)
+
+    def __call__(self, *inputs: Any) -> Any:
+        sources = [*map(jnp.asarray, jax.tree.leaves(inputs)), *self.tensors]
+        is_struct = lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct)
+        outline = flatten(self.result, is_struct)[1]
+        return outline.unflatten(replay(self.record, sources, self.numbers))
+
+
+@dataclasses.dataclass
+class Recording:
+    """What one call did.
+
+    Attributes:
+        extract: Its record, and the tensors and numbers that the record reads.
+        inputs: The tensors that it was given.
+        outputs: Those that it returned, in `outline`.
+        foreign: Those that it read from outside.
+        draws: For each random generator that it used, the state before.
+    """
+
+    extract: Extract
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    outline: Outline
+    foreign: list[Tensor]
+    draws: list[Draw]
+
+    def replayed(self) -> Replayed:
+        record, tensors, numbers = self.extract
+        device = common_device(self.inputs)
+        tensors = [t if t.device == device else t.to(device) for t in tensors]
+        shapes = [jax.ShapeDtypeStruct(*spec) for spec in specs_of(self.outputs)]
+        wide = np.int64(0) if any(spec.wide for spec in record.specs()) else None
+        return Replayed(tensors, numbers, self.outline.unflatten(shapes), wide, record)
+
+
+def record(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Recording:
+    """Record `fn(*inputs)`, a function on pytrees of tensors.
+
+    The first time that a record is seen, `fn` is called again at another point, where
+    the record must give its value and its gradient.
+
+    Raises:
+        Unrecordable: If the record might not be `fn`. What `fn` raises is raised too.
+    """
+    refuse_nesting()
+    tensors, outline = split(inputs)
+    if not all(map(is_plain, tensors)):
+        raise Unrecordable("is given a subclass of Tensor")
+    surroundings = Surroundings()
+    call = lambda *tensors: fn(*outline.unflatten(tensors))
+
+    def checked() -> Recording:
+        point = [surroundings.plain(t).detach() for t in tensors]
+        first = _call(call, point, surroundings)
+
+        def compare() -> None:
+            with contextlib.ExitStack() as stack:
+                for draw in first.draws:
+                    stack.enter_context(draw.repeated())
+                try:
+                    second = _call(call, nearby(point), surroundings)
+                except Unrecordable:
+                    raise
+                except Exception:  # outside of the function's domain
+                    second = first
+            record, read, numbers = first.extract
+            plain = [surroundings.plain(t) for t in read]
+            check(record, plain, numbers, second.inputs, second.outputs)
+
+        _checked.get(first.extract.record, compare)
+        return first
+
+    return _unstable.in_default_modes(checked)
+
+
+def _call(
+    fn: Callable[..., Any], point: Sequence[Tensor], surroundings: Surroundings
+) -> Recording:
+    # The function may change its arguments in place, and so gets copies of these.
+    inputs = [t.detach().requires_grad_(is_inexact(t)) for t in point]
+    device = common_device(inputs)
+    copies = [t.to(device, copy=True) for t in inputs]
+    watch = Watch(Tape(copies))
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        with _unstable.without_dispatch_modes(), _unstable.without_torch_function():
+            if _unstable.transforming():
+                raise watch.refuse("uses torch.func, and is itself under a transform")
+            plain = surroundings.plain(tensor)
+            if plain is tensor and not is_inexact(tensor):
+                return tensor
+            copy = plain.detach().requires_grad_(is_inexact(plain)).clone()
+            watch.tape.stand_in(copy, tensor)
+            return copy
+
+    # Under a transform, Torch's own work on a closed-over tensor would go untransformed.
+    swap = Swap(stand_in, copies) if surroundings.unusual else None
+    with quiet(True), surroundings.device(), watch.active():
+        with swap or contextlib.nullcontext():
+            result = plain_containers(fn(*copies))
+        outputs, outline = split(result)
+        outputs = swap.swap(outputs) if swap else outputs
+    extract = watch.tape.finish(outputs)
+    draws = list(watch.draws.values())
+    return Recording(extract, inputs, outputs, outline, watch.tape.foreign, draws)

@@ -1,0 +1,105 @@
+"""Running a record in JAX."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from ...._bridge import Spec, flatten, is_array
+from .._tensors import numpy_dtype, to_numpy, torch_dtype
+from .._unstable import in_default_modes
+from . import operations
+from .record import Number, Record, Slot, Step, Unrecordable, nested
+from .tape import Tape
+from .watching import Watch
+
+
+def replay(record: Record, sources: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+    """The record's outputs. A number may be Python's, or a traced scalar."""
+    pairs = zip(sources, record.sources, strict=True)
+    values = [[_conform(x, spec)] for x, spec in pairs]
+
+    def read(x: Any) -> Any:
+        if type(x) is Slot:
+            value = values[x.index][x.position]
+            return value if x.flows else jax.lax.stop_gradient(value)
+        if type(x) is Number:
+            return numbers[x.index]
+        return numpy_dtype(x) if isinstance(x, torch.dtype) else x
+
+    # Torch has its own rules of broadcasting and promotion, which the table follows.
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        for step in record.steps:
+            args = nested(read, step.args)
+            kwargs = {name: nested(read, x) for name, x in step.kwargs}
+            if step.written is None:
+                values.append(_apply(step, args, kwargs))
+            else:
+                values.append([_write(step, args, kwargs, read(step.written))])
+    return [read(slot) for slot in record.outputs]
+
+
+def _conform(value: Any, spec: Spec) -> jax.Array:
+    return jax.lax.convert_element_type(value, jax.dtypes.canonicalize_dtype(spec.dtype))
+
+
+def _apply(step: Step, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    if rule := operations.rule(step.op):
+        result = rule(step.specs, *args, **kwargs)
+    else:
+        result = in_default_modes(_decomposed, step.op, args, kwargs)
+    results = result if isinstance(result, tuple | list) else [result]
+    found = []
+    for value, spec in zip(results, step.specs, strict=True):
+        # A rule gives `None` for a result that only another of Torch's kernels reads.
+        if value is not None and spec is not None:
+            if jnp.shape(value) != spec.shape:
+                raise Unrecordable(f"gets a shape from {step.op} that JAX does not")
+            value = _conform(value, spec)
+        found.append(value)
+    return found
+
+
+def _write(step: Step, args: Any, kwargs: dict[str, Any], part: jax.Array) -> jax.Array:
+    """A view only selects entries, so its transpose puts them back in their places."""
+    whole, *rest = args
+    kind = np.dtype(np.int32) if whole.dtype == bool else whole.dtype
+    if part.dtype != whole.dtype:
+        raise Unrecordable(f"writes through {step.op}, which changes the dtype")
+    view = lambda x: operations.rule(step.op)(step.specs, x, *rest, **kwargs)
+    chosen = lambda x: jax.tree.leaves(view(x))[step.position]
+    put = jax.linear_transpose(chosen, jax.ShapeDtypeStruct(whole.shape, kind))
+    (placed,) = put(part.astype(kind))
+    if part.size != whole.size:
+        placed = jnp.where(put(jnp.ones(part.shape, kind))[0] != 0, placed, whole)
+    return placed.astype(whole.dtype)
+
+
+def _decomposed(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Record Torch's own account of `op` in simpler operations, and replay that."""
+    arrays, outline = flatten((args, kwargs), is_array)
+    args, kwargs = outline.unflatten(inputs := [_placeholder(x) for x in arrays])
+    args, kwargs = jax.tree.map(_as_torch, (args, kwargs))
+    watch = Watch(Tape(inputs))
+    with watch.active():
+        result = operations.decomposition(op)(*args, **kwargs)
+    results = result if isinstance(result, tuple | list) else [result]
+    found = watch.tape.finish([y for y in results if y is not None])
+    sources = [*arrays, *map(to_numpy, found.tensors)]
+    outputs = iter(replay(found.record, sources, found.numbers))
+    return [None if y is None else next(outputs) for y in results]
+
+
+def _as_torch(x: Any) -> Any:
+    return torch_dtype(x) if isinstance(x, np.dtype) else x
+
+
+def _placeholder(array: Any) -> torch.Tensor:
+    # Without x64, JAX holds Torch's indices in 32 bits, which its kernels refuse.
+    dtype = torch.int64 if array.dtype == np.int32 else torch_dtype(array.dtype)
+    tensor = torch.zeros(array.shape, dtype=dtype)
+    inexact = tensor.is_floating_point() or tensor.is_complex()
+    return tensor.requires_grad_(inexact).clone()

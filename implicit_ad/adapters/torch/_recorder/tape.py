@@ -1,0 +1,305 @@
+"""Following one call's tensors through views, writes and Torch's autograd."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._tensors import describe, is_plain
+from .._unstable import above_autograd
+from . import operations
+from .graph import Call, Extract, Source, Use, extract
+from .record import Unrecordable, leaves, nested
+
+aten = torch.ops.aten
+
+# They read a tensor's shape, and not its values.
+_LIKE = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
+_SHAPE_ONLY = {f"{x}_like" for x in _LIKE} | {f"new_{x}" for x in _LIKE}
+_SHAPE_ONLY |= {"new_empty_strided", "is_same_size", "_has_same_storage_numel"}
+_INDEXING = {"index", "index_put", "_index_put_impl"}
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class _Memory:
+    """What a tensor and its views share.
+
+    Attributes:
+        live: Whether it depends on the function's arguments.
+        foreign: Whether it was there before the call.
+        version: How often it has been written.
+        sources: The program's inputs that lie in it.
+    """
+
+    live: bool
+    foreign: bool = False
+    version: int = 0
+    sources: list[Source] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class _Entry:
+    """A tensor: either result `position` of `view` of `parent`, or a memory's owner.
+
+    Attributes:
+        use: Its value, as of `version`. It is made when a live operation first needs it.
+        untracked: Whether it was made where autograd was off.
+    """
+
+    tensor: Tensor
+    memory: _Memory
+    use: Use | None = None
+    version: int = 0
+    untracked: bool = False
+    parent: "_Entry | None" = None
+    view: Call | None = None
+    position: int = 0
+
+    def is_source(self) -> bool:
+        """Whether the program must be given it, and cannot take it as a view. Autograd
+        keeps a history for each detached alias, and factories return such aliases."""
+        return not self.memory.live and (self.view is None or self.is_alias())
+
+    def is_alias(self) -> bool:
+        return self.view is not None and self.view.op is aten.detach.default
+
+    def is_followed(self) -> bool:
+        """Whether autograd follows it, or anything that it is a view of."""
+        return self.tensor.requires_grad or bool(
+            self.parent and self.parent.is_followed()
+        )
+
+
+class Tape:
+    """Runs a call's operations, and notes those that depend on `inputs`.
+
+    The inputs require gradients, so that autograd itself shows where a derivative
+    passes. That is how `detach` and `no_grad` keep their meaning.
+
+    Attributes:
+        foreign: The tensors from outside that the call has read.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        self.foreign: list[Tensor] = []
+        self._inputs = [Source(tensor) for tensor in inputs]
+        self._calls: list[Call] = []
+        # An entry holds its tensor, which keeps the id from passing to another.
+        self._entries = {
+            id(x.tensor): _Entry(x.tensor, _Memory(True), Use(x)) for x in self._inputs
+        }
+
+    def stand_in(self, tensor: Tensor, original: Tensor) -> None:
+        """Have the program read `original` wherever the call reads `tensor`."""
+        self.foreign.append(original)
+        use = Use(Source(tensor, original))
+        self._entries[id(tensor)] = _Entry(tensor, _Memory(True, True), use)
+
+    def is_live(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._entries and self._entries[id(tensor)].memory.live
+
+    def finish(self, outputs: Sequence[Tensor]) -> Extract:
+        return extract(self._inputs, self._calls, [self._use(y) for y in outputs])
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result of one operation."""
+        name, writes = operations.name_of(op), _written(op)
+        if name == "lift_fresh":  # `torch.tensor` has just made its argument
+            self._own(args[0])
+            return op(*args, **kwargs)
+        entries = self._among((*args, *kwargs.values()))
+        live = name not in _SHAPE_ONLY and any(e.memory.live for e in entries)
+        if name == "_local_scalar_dense" and (live or self.foreign):
+            raise Unrecordable("reads a tensor's value in Python, as `if` or `item` does")
+        views = op.is_view or torch.Tag.inplace_view in op.tags
+        if (live or views) and not operations.knows(op):
+            raise Unrecordable(f"uses the operation {op}, which has no translation")
+        if views:
+            return self._view(op, args, kwargs, bool(writes))
+        if name == "native_batch_norm" and args[5] and args[3] is not None:
+            writes = ((3, "running_mean"), (4, "running_var"))  # its schema omits them
+        targets = self._among(
+            [args[i] if i < len(args) else kwargs[k] for i, k in writes]
+        )
+        for target in targets:
+            self._before_writing(target, op)
+        if live:
+            return self._compute(op, args, kwargs, targets)
+        result = op(*args, **kwargs)
+        for tensor in _results(result):
+            if isinstance(tensor, Tensor) and id(tensor) not in self._entries:
+                self._own(tensor)
+        return result
+
+    def _compute(
+        self, op: Any, args: Any, kwargs: dict[str, Any], targets: list[_Entry]
+    ) -> Any:
+        if targets and (len(targets) > 1 or targets[0].tensor is not args[0]):
+            raise Unrecordable(f"has {op} write to a tensor other than its first")
+        use = lambda x: self._use(x) if isinstance(x, Tensor) else x
+        given = args
+        if operations.name_of(op) in _INDEXING:
+            given = (args[0], self._without_masks(args[1]), *args[2:])
+        named = {key: nested(use, x) for key, x in kwargs.items()}
+        call = Call(op, nested(use, given), named, ())
+        if targets:
+            self._before_changing_value(targets[0], op)
+        result = op(*args, **kwargs)
+        call.specs = _specs(result, op)
+        self._calls.append(call)
+        if targets:
+            self._write(targets[0], Use(call))
+            return result
+        for i, tensor in enumerate(_results(result)):
+            if tensor is not None:
+                untracked = not torch.is_grad_enabled()
+                entry = _Entry(tensor, _Memory(True), Use(call, i), 0, untracked)
+                self._entries[id(tensor)] = entry
+        return result
+
+    def _view(self, op: Any, args: Any, kwargs: dict[str, Any], in_place: bool) -> Any:
+        parent = self._entry(args[0])
+        if in_place:  # such as `squeeze_`: the tensor becomes a view of what it was
+            if not parent.memory.live:
+                self._before_writing(parent, op)
+                if parent.is_source():
+                    return op(*args, **kwargs)
+            parent.use = self._read(parent)
+        self._check_backward(parent)
+        result = op(*args, **kwargs)
+        view = Call(op, nested(lambda x: x, args[1:]), kwargs, _specs(result, op))
+        # Autograd makes a detached alias of each tensor that it saves, in any mode.
+        untracked = (
+            parent.untracked if op is aten.detach.default else not torch.is_grad_enabled()
+        )
+        for i, tensor in enumerate(_results(result)):
+            entry = _Entry(tensor, parent.memory, None, 0, untracked, parent, view, i)
+            self._entries[id(tensor)] = entry
+        return result
+
+    def _own(self, tensor: Tensor) -> None:
+        self._entries[id(tensor)] = _Entry(tensor, _Memory(False))
+
+    def _entry(self, tensor: Tensor) -> _Entry:
+        if id(tensor) not in self._entries:
+            self.foreign.append(tensor)
+            self._entries[id(tensor)] = _Entry(tensor, _Memory(False, True))
+        return self._entries[id(tensor)]
+
+    def _among(self, arguments: Sequence[Any]) -> list[_Entry]:
+        return [self._entry(x) for x in leaves(arguments) if isinstance(x, Tensor)]
+
+    def _use(self, tensor: Tensor) -> Use:
+        entry = self._entry(tensor)
+        self._check_backward(entry)
+        value = self._read(entry)
+        return Use(value.node, value.position, _flows(entry))
+
+    def _read(self, entry: _Entry) -> Use:
+        """An entry's present value. A view's is taken again after a write."""
+        if entry.use is not None and entry.version == entry.memory.version:
+            return entry.use
+        if entry.is_source():
+            if not is_plain(entry.tensor):
+                raise Unrecordable(
+                    "reads a sparse, nested, quantised or subclassed tensor"
+                )
+            entry.memory.sources.append(Source(entry.tensor))
+            entry.use = Use(entry.memory.sources[-1])
+        else:
+            entry.use = Use(self._through_view(entry), entry.position)
+        entry.version = entry.memory.version
+        return entry.use
+
+    def _through_view(self, entry: _Entry, written: Use | None = None) -> Call:
+        parent, view = entry.parent, entry.view
+        assert parent is not None and view is not None
+        value = self._read(parent)
+        whole = Use(value.node, value.position, not _is_new_leaf(parent))
+        call = Call(view.op, (whole, *view.args), view.kwargs, view.specs, written)
+        call.position = entry.position if written else 0
+        self._calls.append(call)
+        return call
+
+    def _write(self, entry: _Entry, value: Use) -> None:
+        if entry.parent is not None:
+            whole = value if entry.is_alias() else Use(self._through_view(entry, value))
+            return self._write(entry.parent, whole)
+        entry.memory.live = True
+        entry.memory.version += 1
+        entry.use, entry.version = value, entry.memory.version
+
+    def _before_writing(self, entry: _Entry, op: Any) -> None:
+        if entry.memory.foreign:
+            raise Unrecordable(f"changes a tensor that it did not create, with {op}")
+        if not entry.memory.live:
+            _copy_sources(entry.memory)
+            entry.memory.version += 1
+
+    def _before_changing_value(self, entry: _Entry, op: Any) -> None:
+        if entry.is_followed() and not _flows(entry):
+            raise Unrecordable(f"changes a tensor unseen by autograd, with {op}")
+        _copy_sources(entry.memory)
+
+    def _check_backward(self, entry: _Entry) -> None:
+        node = entry.tensor.grad_fn if entry.memory.live else None
+        custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+        if node and (custom or (entry.untracked and not entry.memory.version)):
+            raise Unrecordable(
+                f"uses an autograd.Function with a backward, {node.name()}"
+            )
+
+    def _without_masks(self, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Indices with positions for each mask that is fixed for the whole call."""
+        found: list[Tensor | None] = []
+        for index in indices:
+            if index is None or index.dtype is not torch.bool or self.is_live(index):
+                found.append(index)
+                continue
+            for positions in index.nonzero(as_tuple=True):
+                self._own(positions)
+                found.append(positions)
+        return found
+
+
+def _copy_sources(memory: _Memory) -> None:
+    """Before a write, give the program copies of what it has read."""
+    while memory.sources:
+        source = memory.sources.pop()
+        with above_autograd():
+            source.tensor = source.tensor.clone()
+
+
+def _is_new_leaf(entry: _Entry) -> bool:
+    """Whether autograd stops here, as after `detach().requires_grad_()`."""
+    given = entry.memory.foreign and entry.parent is None
+    return not given and entry.tensor.requires_grad and entry.tensor.grad_fn is None
+
+
+def _flows(entry: _Entry) -> bool:
+    return (
+        torch.is_grad_enabled() and entry.tensor.requires_grad and not _is_new_leaf(entry)
+    )
+
+
+def _results(result: Any) -> Sequence[Any]:
+    if isinstance(result, tuple | list):
+        return result
+    return () if result is None else (result,)
+
+
+def _specs(result: Any, op: Any) -> tuple[Any, ...]:
+    results = _results(result)
+    if not all(x is None or (isinstance(x, Tensor) and is_plain(x)) for x in results):
+        raise Unrecordable(f"gets something other than a dense tensor from {op}")
+    return tuple(map(describe, results))
+
+
+@functools.cache
+def _written(op: Any) -> tuple[tuple[int, str], ...]:
+    """The position and name of each argument that `op` changes."""
+    arguments = enumerate(op._schema.arguments)
+    return tuple((i, x.name) for i, x in arguments if x.alias_info and x.is_write)

@@ -1,0 +1,124 @@
+"""Running a function on a tape, and refusing what the tape would not see."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+from torch.overrides import TorchFunctionMode
+
+from .._random import Draw, default_generators
+from .._unstable import DispatchMode, has_hooks, without_torch_function
+from .record import Unrecordable, leaves
+from .tape import Tape
+
+_READS = "numpy tolist item data_ptr storage untyped_storage apply_ map_ map2_ "
+_READS += "__array__ __dlpack__ __bool__ __float__ __int__ __index__ __complex__"
+_HOOKS = "register_hook register_post_accumulate_grad_hook retain_grad backward"
+_UNSEEN = {
+    **{getattr(Tensor, x): f"reads a tensor's value, with `{x}`" for x in _READS.split()},
+    **{getattr(Tensor, x): f"calls `{x}` on a tensor" for x in _HOOKS.split()},
+    torch.autograd.backward: "calls `backward`",
+    Tensor.grad_fn.__get__: "reads a tensor's `grad_fn`",  # type: ignore[attr-defined]
+    Tensor.data.__set__: "assigns to a tensor's `data`",  # type: ignore[attr-defined]
+}
+# They read the tensors in a list as Python numbers, with the dispatcher switched off.
+_FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+
+
+class _Running(threading.local):
+    watch: "Watch | None" = None
+
+
+_running = _Running()
+
+
+class Watch:
+    """While `active`, operations run on `tape`.
+
+    Attributes:
+        draws: The state of each random generator before the call used it.
+    """
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        self.draws: dict[Generator, Draw] = {}
+        self._refusal: Unrecordable | None = None
+
+    def refuse(self, reason: str) -> Unrecordable:
+        """An error to raise. It is raised again at the end, in case it is caught."""
+        self._refusal = self._refusal or Unrecordable(reason)
+        return Unrecordable(reason)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        thread = threading.get_ident()
+
+        def before_module(module: torch.nn.Module, _: Any) -> None:
+            if threading.get_ident() == thread and has_hooks(module):
+                raise self.refuse(f"calls a {type(module).__name__} that has hooks")
+
+        outer, _running.watch = _running.watch, self
+        try:
+            hook = torch.nn.modules.module.register_module_forward_pre_hook
+            with hook(before_module), _Functions(self), _Operations(self):
+                yield
+        finally:
+            _running.watch = outer
+            if refusal := self._refusal:
+                self._refusal = None  # its traceback will hold this frame
+                raise Unrecordable(*refusal.args) from None
+
+
+def refuse_nesting() -> None:
+    """A recording hides its operations from any that is under way around it."""
+    if _running.watch is not None:
+        raise _running.watch.refuse("holds another solve")
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in _UNSEEN:
+            raise self._watch.refuse(_UNSEEN[func])
+        if func in _FROM_LISTS:
+            given = (*args, *(kwargs or {}).values())
+            listed = leaves([x for x in given if isinstance(x, tuple | list)])
+            if any(isinstance(x, Tensor) for x in listed):
+                raise self._watch.refuse(f"reads tensors' values, with `{func.__name__}`")
+        return func(*args, **(kwargs or {}))
+
+
+class _Operations(DispatchMode):
+    def __init__(self, watch: Watch) -> None:
+        super().__init__()
+        self._watch = watch
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        watch, kwargs = self._watch, kwargs or {}
+        with without_torch_function():
+            if torch.Tag.nondeterministic_seeded in func.tags:
+                self._note_generators(leaves((*args, *kwargs.values())))
+            try:
+                return watch.tape.run(func, args, kwargs)
+            except Unrecordable as error:
+                raise watch.refuse(str(error)) from None
+
+    def _note_generators(self, given: list[Any]) -> None:
+        devices = [x.device if isinstance(x, Tensor) else x for x in given]
+        found = [torch.default_generator, *(x for x in given if isinstance(x, Generator))]
+        for device in devices:
+            found += (
+                default_generators(device) if isinstance(device, torch.device) else []
+            )
+        for generator in found:
+            if generator not in self._watch.draws:
+                self._watch.draws[generator] = Draw([generator])
