@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from .context import spanned
+from .convolutions import has_convolution, with_fast_convolutions
 from .kernel import HAS_KERNELS
 from .mapping import Levels, batch_shape, mapped
 from .schedules import MANY, Job, Schedule, on_one_device
@@ -129,6 +130,8 @@ def _lower(ctx: Any, *inputs: Any, schedule: Schedule, **params: Any) -> Any:
         run = on_one_device(job, schedule, ctx.avals_in, cpu)
     else:
         run = job.plain(schedule)
+    if cpu and has_convolution(job.jaxpr):
+        run = with_fast_convolutions(run)
     return mlir.lower_fun(lambda *xs: run(list(xs)), multiple_results=True)(ctx, *inputs)
 
 
