@@ -10,26 +10,32 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
+from . import (
+    activations,
+    convolutions,
+    normalisations,
+    pointwise,
+    products,
+    reductions,
+    views,
+)
+from .arguments import Rule
 
-RULES: dict[str, Any] = {
-    "add": lambda s, a, b, alpha=1: a + alpha * b,
-    "mul": lambda s, a, b: a * b,
-    "neg": lambda s, a: -a,
-    "tanh": lambda s, a: jnp.tanh(a),
-    "relu": lambda s, a: jax.nn.relu(a),
-    "detach": lambda s, a: a,
-    "t": lambda s, a: a.T,
-    "addmm": lambda s, c, a, b: c + a @ b,
-    "select": lambda s, a, d, i: jax.lax.index_in_dim(a, i, d, False),
-    "copy": lambda s, a, b: jnp.broadcast_to(b, a.shape),
-}
+_TABLES = (
+    activations,
+    convolutions,
+    normalisations,
+    pointwise,
+    products,
+    reductions,
+    views,
+)
+RULES: dict[str, Rule] = {k: v for table in _TABLES for k, v in table.RULES.items()}
 
 
 @functools.cache
 def name_of(op: Any) -> str:
-    """An overload's name, the same for its in-place form: `add` for `aten.add_.Tensor`."""
+    """An overload's name, the same for its in-place form: `add` for `aten.add_`."""
     name = op.overloadpacket.__name__
     name = name.removesuffix("_") if not name.endswith("__") else name
     return name if op.namespace == "aten" else f"{op.namespace}.{name}"

@@ -1,0 +1,170 @@
+"""Activations and their backward kernels, with Torch's derivatives at their kinks."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .arguments import Rule, axes_of, each, equals, pulled, times, typed
+
+
+@jax.custom_jvp
+def _unseen_greater(a: Array, b: Any) -> Array:
+    """`a > b`, under a custom rule so that no ODE solver takes it for a switch."""
+    return a > b
+
+
+@_unseen_greater.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    result = _unseen_greater(*primals)
+    return result, jnp.zeros_like(result, jax.dtypes.float0)
+
+
+@jax.custom_jvp
+def _unit_softplus(x: Array, threshold: Any) -> Array:
+    return jnp.where(x > threshold, x, jnp.log1p(jnp.exp(x)))
+
+
+def _softplus_slope(x: Array, threshold: Any) -> Array:
+    return jnp.where(_unseen_greater(x, threshold), 1, lax.logistic(x))
+
+
+_unit_softplus.defjvps(lambda dx, y, x, limit: dx * _softplus_slope(x, limit), None)
+
+
+def _softplus(x: Array, beta: Any = 1, threshold: Any = 20) -> Array:
+    y = _unit_softplus(times(beta, x), threshold)
+    return y if equals(beta, 1) else y / beta
+
+
+def _elu(x: Array, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Array:
+    above = x > 0
+    below = times(alpha, jnp.expm1(times(input_scale, jnp.where(above, 0, x))))
+    return times(scale, jnp.where(above, x, below))
+
+
+def _elu_backward(
+    g: Array, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Array
+) -> Array:
+    above = x > 0
+    if is_result:
+        below = x + alpha * scale
+    else:
+        below = times(alpha * scale, jnp.exp(times(input_scale, jnp.where(above, 0, x))))
+    return g * jnp.where(above, scale, times(input_scale, below))
+
+
+def _gelu(x: Array, approximate: str = "none") -> Array:
+    return jax.nn.gelu(x, approximate == "tanh")
+
+
+def _gelu_backward(g: Array, x: Array, approximate: str = "none") -> Array:
+    return pulled(lambda x: _gelu(x, approximate), g, x)[0]
+
+
+def _silu_backward(g: Array, x: Array) -> Array:
+    s = lax.logistic(x)
+    return g * s * (1 + x * (1 - s))
+
+
+def _leaky_relu(x: Array, slope: Any = 0.01) -> Array:
+    return jnp.where(x > 0, x, slope * x)
+
+
+def _hardtanh(x: Array, low: Any = -1, high: Any = 1) -> Array:
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return jnp.clip(x, int(low), int(high))
+    x = jnp.where(x <= low, low, x)
+    return jnp.where(x >= high, high, x)
+
+
+def _hardsigmoid(x: Array) -> Array:
+    return _hardtanh(x + 3, 0, 6) / 6
+
+
+def _softshrink(x: Array, size: Any = 0.5) -> Array:
+    return jax.nn.relu(x - size) - jax.nn.relu(-x - size)
+
+
+def _outside(size: Any, x: Array, value: Array) -> Array:
+    return jnp.where(jnp.abs(x) <= size, 0, value)
+
+
+def _softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
+    axes = axes_of(x, dim)
+    top = jnp.max(lax.stop_gradient(x), axes, keepdims=True, initial=-math.inf)
+    weights = jnp.exp(x - top)
+    return weights / weights.sum(axes, keepdims=True)
+
+
+def safe_softmax(x: Array, dim: int, dtype: Any = None) -> Array:
+    """A row that is all masked gives zeros."""
+    masked = jnp.all(x == -math.inf, axes_of(x, dim), keepdims=True)
+    return jnp.where(masked, 0, _softmax(jnp.where(masked, 0, x), dim))
+
+
+def _softmax_backward(g: Array, y: Array, dim: int, dtype: Any) -> Array:
+    return y * (g - jnp.sum(g * y, axes_of(y, dim), keepdims=True))
+
+
+def _log_softmax_backward(g: Array, y: Array, dim: int, dtype: Any) -> Array:
+    return g - jnp.exp(y) * jnp.sum(g, axes_of(y, dim), keepdims=True)
+
+
+_WITH_PLAIN_BACKWARD: dict[str, Any] = {
+    "mish": jax.nn.mish,
+    "hardsigmoid": _hardsigmoid,
+    "hardswish": lambda x: x * _hardsigmoid(x),
+    "glu": lambda x, dim=-1: jax.nn.glu(x, dim),
+}
+_FORWARD = {
+    **_WITH_PLAIN_BACKWARD,
+    "relu": jax.nn.relu,
+    "sigmoid": lax.logistic,
+    "silu": lambda x: x * lax.logistic(x),
+    "gelu": _gelu,
+    "softplus": _softplus,
+    "elu": _elu,
+    "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
+    "leaky_relu": _leaky_relu,
+    "_prelu_kernel": _leaky_relu,
+    "hardtanh": _hardtanh,
+    "threshold": lambda x, limit, value: jnp.where(x <= limit, value, x),
+    "softshrink": _softshrink,
+    "hardshrink": lambda x, size=0.5: _outside(size, x, x),
+    "log_sigmoid_forward": lambda x: (jax.nn.log_sigmoid(x), None),
+    "_softmax": _softmax,
+    "_safe_softmax": safe_softmax,
+    "_log_softmax": lambda x, dim, _: jax.nn.log_softmax(x, axes_of(x, dim)),
+}
+_BACKWARD = {
+    **{
+        name: lambda g, x, *rest, fn=fn: pulled(lambda x: fn(x, *rest), g, x)[0]
+        for name, fn in _WITH_PLAIN_BACKWARD.items()
+    },
+    "tanh": lambda g, y: g * jnp.conj(1 - y * y),
+    "sigmoid": lambda g, y: g * jnp.conj(y * (1 - y)),
+    "silu": _silu_backward,
+    "gelu": _gelu_backward,
+    "softplus": lambda g, x, beta, limit: g * _softplus_slope(times(beta, x), limit),
+    "elu": _elu_backward,
+    "threshold": lambda g, x, limit: jnp.where(x <= limit, 0, g),
+    "leaky_relu": lambda g, x, slope, is_result: jnp.where(x > 0, g, slope * g),
+    "_prelu_kernel": lambda g, x, slope: (
+        jnp.where(x > 0, g, slope * g),
+        jnp.where(x > 0, 0, x * g),
+    ),
+    "hardtanh": lambda g, x, low, high: jnp.where((x <= low) | (x >= high), 0, g),
+    "softshrink": lambda g, x, size: _outside(size, x, g),
+    "hardshrink": lambda g, x, size: _outside(size, x, g),
+    "log_sigmoid": lambda g, x, buffer: g * lax.logistic(-x),
+}
+
+RULES: dict[str, Rule] = {
+    **each(typed, _FORWARD),
+    **{f"{name}_backward": typed(fn) for name, fn in _BACKWARD.items()},
+    "_softmax_backward_data": typed(_softmax_backward),
+    "_log_softmax_backward_data": typed(_log_softmax_backward),
+}

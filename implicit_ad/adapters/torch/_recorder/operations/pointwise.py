@@ -1,0 +1,227 @@
+"""Arithmetic, comparisons and special functions, entry by entry."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy import special
+
+from ..record import Unrecordable
+from .arguments import (
+    Rule,
+    cast,
+    each,
+    equals,
+    is_inexact,
+    plain,
+    promoted,
+    times,
+    typed,
+)
+
+
+def absolute(x: Array) -> Array:
+    """With Torch's derivative at zero, which is zero. JAX's is one."""
+    return jnp.where(x == 0, 0, jnp.abs(x)) if is_inexact(x) else jnp.abs(x)
+
+
+def away_from_zero(fn: Callable[[Array], Array], x: Array) -> Array:
+    """`fn(x)`, but zero, with no derivative, where `x` is zero."""
+    zero = x == 0
+    return jnp.where(zero, 0, fn(jnp.where(zero, 1, x)))
+
+
+def power(x: Any, y: Any) -> Array:
+    if isinstance(y, int | float) and float(y).is_integer() and abs(y) < 2**31:
+        return lax.integer_pow(x, int(y))
+    if equals(y, 0.5) or equals(y, -0.5):
+        return jnp.sqrt(x) if y > 0 else lax.rsqrt(x)
+    if isinstance(y, int | float | complex):
+        return jnp.power(x, y)
+    dtype = jnp.result_type(x, y)
+    x, y = cast(x, dtype), cast(y, dtype)
+    if not is_inexact(x):
+        return jnp.where((y < 0) & (abs(x) != 1), 0, jnp.power(x, abs(y)))
+    # JAX's derivative of 0 ** 0 is NaN, and Torch's is zero.
+    return jnp.power(jnp.where((x == 0) & (y == 0), 1, x), y)
+
+
+def _add(a: Any, b: Any, alpha: Any = 1) -> Array:
+    return a + times(alpha, b)
+
+
+def _sub(a: Any, b: Any, alpha: Any = 1) -> Array:
+    return a - times(alpha, b)
+
+
+def _div(a: Any, b: Any, rounding_mode: str | None = None) -> Array:
+    if rounding_mode is None:
+        return a / b
+    dtype = jnp.result_type(a, b)
+    a, b = cast(a, dtype), cast(b, dtype)
+    if rounding_mode == "floor":
+        whole = jnp.floor_divide(a, b)
+        return jnp.where(b == 0, jnp.floor(a / b), whole) if is_inexact(a) else whole
+    return jnp.trunc(a / b) if is_inexact(a) else lax.div(*jnp.broadcast_arrays(a, b))
+
+
+def _clamp(x: Array, low: Any = None, high: Any = None) -> Array:
+    """At a bound, Torch gives the whole derivative to `x`, and `lax.max` only half."""
+    for bound, beyond in ((low, jnp.less), (high, jnp.greater)):
+        if bound is not None:
+            x = jnp.where(beyond(x, bound), bound, x)
+            if not isinstance(bound, int | float) or math.isnan(bound):
+                x = jnp.where(jnp.isnan(bound), bound, x)
+    return x
+
+
+def _lerp(a: Array, b: Array, weight: Any) -> Array:
+    return a + weight * (b - a)
+
+
+def _round(x: Array, decimals: int = 0) -> Array:
+    return jnp.round(x, decimals) if is_inexact(x) else x
+
+
+def _sgn(x: Array) -> Array:
+    if jnp.iscomplexobj(x):
+        return away_from_zero(lambda z: z / jnp.abs(z), x)
+    return x if x.dtype == bool else jnp.where(jnp.isnan(x), 0, jnp.sign(x))
+
+
+def _angle(x: Array) -> Array:
+    if jnp.iscomplexobj(x):
+        return away_from_zero(jnp.angle, x)
+    return jnp.where(jnp.isnan(x), math.nan, jnp.where(x < 0, math.pi, 0))
+
+
+def _ignoring_nan(wins: Callable[..., Array]) -> Callable[..., Array]:
+    return lambda a, b: jnp.where(wins(a, b) | jnp.isnan(b), a, b)
+
+
+def _logit(x: Array, eps: Any = None) -> Array:
+    return special.logit(x if eps is None else _clamp(x, eps, 1 - eps))
+
+
+def _nan_to_num(x: Array, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Any:
+    nan = 0.0 if nan is None else nan
+    return jnp.nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
+
+
+def _compare(test: Callable[..., Array]) -> Rule:
+    def rule(specs: Any, a: Any, b: Any) -> Array:
+        dtype = promoted(a, b)
+        return test(cast(a, dtype), cast(b, dtype))
+
+    return rule
+
+
+def _where(specs: Any, mask: Array, a: Any, b: Any) -> Array:
+    return jnp.where(mask, cast(a, specs[0].dtype), cast(b, specs[0].dtype))
+
+
+def _fill(specs: Any, x: Array, value: Any = 0, non_blocking: bool = False) -> Array:
+    return jnp.broadcast_to(cast(value, x.dtype), x.shape)
+
+
+def _to_copy(specs: Any, x: Array, **options: Any) -> Array:
+    return cast(x, specs[0].dtype)
+
+
+def _real(fn: Callable[..., Array]) -> Callable[..., Array]:
+    """For a function whose complex branch cuts or derivatives are not Torch's."""
+
+    def checked(*xs: Any) -> Array:
+        if any(map(jnp.iscomplexobj, xs)):
+            raise Unrecordable(f"takes {fn.__name__} of a complex tensor")
+        return fn(*xs)
+
+    return checked
+
+
+def _to_real(fn: Callable[[Array], Array]) -> Rule:
+    """`typed`, for a function with real values, which must see all of a complex one."""
+    return lambda specs, x: fn(x if jnp.iscomplexobj(x) else cast(x, specs[0].dtype))
+
+
+_AS_IN_NUMPY = """
+    acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor
+    ceil cos cosh deg2rad exp exp2 expm1 floor fmod log log10 log1p log2 maximum minimum
+    rad2deg reciprocal remainder sin sinc sinh sqrt tan tanh trunc
+"""
+_TESTS = """
+    isinf isnan isneginf isposinf logical_and logical_not logical_or logical_xor signbit
+"""
+_ARITHMETIC = {
+    **{name: getattr(jnp, name) for name in _AS_IN_NUMPY.split()},
+    "add": _add,
+    "sub": _sub,
+    "rsub": lambda a, b, alpha=1: _sub(b, a, alpha),
+    "mul": jnp.multiply,
+    "div": _div,
+    "floor_divide": lambda a, b: _div(a, b, "floor"),
+    "neg": jnp.negative,
+    "pow": power,
+    "rsqrt": lax.rsqrt,
+    "addcmul": lambda a, b, c, value=1: a + times(value, b) * c,
+    "addcdiv": lambda a, b, c, value=1: a + times(value, b) / c,
+    "lerp": _lerp,
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "fmax": _ignoring_nan(jnp.greater_equal),
+    "fmin": _ignoring_nan(jnp.less_equal),
+    "sign": _sgn,
+    "sgn": _sgn,
+    "round": _round,
+    "frac": lambda x: x - jnp.trunc(x),
+    "copysign": lambda a, b: jnp.where(jnp.signbit(b), -1, 1) * absolute(a),
+    "heaviside": lambda x, at_zero: jnp.where(x == 0, at_zero, x > 0),
+    "hypot": jnp.hypot,
+    "logaddexp": _real(jnp.logaddexp),
+    "logaddexp2": _real(jnp.logaddexp2),
+    "conj_physical": jnp.conj,
+    "_conj_physical": jnp.conj,
+}
+_SPECIAL = {
+    "erf": lax.erf,
+    "erfc": lax.erfc,
+    "erfinv": lax.erf_inv,
+    "lgamma": lax.lgamma,
+    "digamma": lax.digamma,
+    "logit": _logit,
+    "i0": special.i0,
+    "special_i0e": special.i0e,
+    "special_i1": special.i1,
+    "special_i1e": special.i1e,
+    "special_ndtri": special.ndtri,
+    "special_log_ndtr": special.log_ndtr,
+    "special_entr": special.entr,
+    "xlogy": special.xlogy,
+    "special_xlog1py": special.xlog1py,
+}
+
+RULES: dict[str, Rule] = {
+    **each(typed, _ARITHMETIC | _SPECIAL),
+    **{name: plain(getattr(jnp, name)) for name in _TESTS.split()},
+    "eq": _compare(jnp.equal),
+    "ne": _compare(jnp.not_equal),
+    "lt": _compare(jnp.less),
+    "le": _compare(jnp.less_equal),
+    "gt": _compare(jnp.greater),
+    "ge": _compare(jnp.greater_equal),
+    "abs": _to_real(absolute),
+    "angle": _to_real(_angle),
+    "nan_to_num": plain(_nan_to_num),
+    "complex": plain(lambda a, b: lax.complex(*jnp.broadcast_arrays(a, b))),
+    "polar": plain(lambda r, angle: lax.complex(r * jnp.cos(angle), r * jnp.sin(angle))),
+    "where": _where,
+    "masked_fill": lambda specs, x, mask, value: _where(specs, mask, value, x),
+    "fill": _fill,
+    "zero": _fill,
+    "copy": _fill,
+    "clone": _to_copy,
+    "_to_copy": _to_copy,
+}
