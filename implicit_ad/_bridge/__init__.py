@@ -17,7 +17,7 @@ from .._compile.errors import guarded
 from .cache import Cache
 from .flatten import Outline, Spec, flatten, is_array, spec_of
 from .framework import Framework, Native
-from .inward import Imported
+from .inward import Imported, known_values
 from .nesting import in_callback
 from .outward import Bound, Exported
 from .passes import Linearized, Saved, linearize, run_and_save
@@ -42,6 +42,7 @@ __all__ = [
     "guarded",
     "in_callback",
     "is_array",
+    "known_values",
     "linearize",
     "run_and_save",
     "spec_of",

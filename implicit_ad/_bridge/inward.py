@@ -40,11 +40,39 @@ class Imported:
         self._result_shape = result_shape
         self._functions: Cache[tuple[Foreign, Outline]] = Cache()
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    @staticmethod
+    def arguments(args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], Outline]:
+        """The arrays that reach the function as tensors, and the outline of the rest."""
         leaves, outline = flatten(
             (args, kwargs), lambda x: is_array(x) or type(x) in (float, complex)
         )
-        arrays = [jnp.asarray(x) for x in leaves]
+        return [jnp.asarray(x) for x in leaves], outline
+
+    def check(self, outputs: Sequence[Any], found: Outline, arguments: Any) -> None:
+        """Raise unless the function may return `outputs` for `(args, kwargs)`."""
+        _check_leaves(found, self._framework)
+        if self._result_shape is not None:
+            declared = _declared(self._result_shape, arguments)
+            self._compare(outputs, found, *declared, "result_shape says")
+
+    def _compare(
+        self,
+        outputs: Sequence[Any],
+        found: Outline,
+        expected: list[Spec],
+        result: Outline,
+        source: str,
+    ) -> None:
+        specs = [self._framework.describe(y) for y in outputs]
+        places = lambda outline: [leaf is None for leaf in outline.static]
+        if specs != expected or places(found) != places(result):
+            raise ValueError(
+                f"The {self._framework.name} function returned {_show(found, specs)}, "
+                f"but {source} {_show(result, expected)}."
+            )
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        arrays, outline = self.arguments(args, kwargs)
         context = bool(jax.enable_x64.value), quiet.value
         key = (outline.key(), *map(spec_of, arrays), context)
         function, result = self._functions.get(
@@ -69,16 +97,10 @@ class Imported:
             expected, result = _declared(self._result_shape, outline.unflatten(arrays))
             source = "result_shape says"
         out_specs = tuple(_canonical(spec, framework) for spec in expected)
-        structure = [leaf is None for leaf in result.static]
 
         def native(tensors: Sequence[Any]) -> list[Any]:
             outputs, found = call(tensors)
-            specs = [framework.describe(y) for y in outputs]
-            if specs != expected or [x is None for x in found.static] != structure:
-                raise ValueError(
-                    f"The {framework.name} function returned {_show(found, specs)}, "
-                    f"but {source} {_show(result, expected)}."
-                )
+            self._compare(outputs, found, expected, result, source)
             return outputs
 
         specs = tuple(map(spec_of, arrays))
@@ -125,6 +147,11 @@ def _stand_in(spec: Spec) -> np.ndarray:
     return values.astype(spec.dtype)
 
 
+def known_values(arrays: Sequence[Any]) -> list[np.ndarray]:
+    """Copies of `arrays`, with stand-ins for those that are traced."""
+    return [_stand_in(spec_of(x)) if is_tracer(x) else np.array(x) for x in arrays]
+
+
 def _probe(
     call: Callable[[Sequence[Any]], tuple[list[Any], Outline]],
     framework: Framework,
@@ -138,16 +165,11 @@ def _probe(
         found.append(([framework.describe(y) for y in outputs], outline))
         return []
 
-    traced = [is_tracer(x) for x in arrays]
-    values = [
-        _stand_in(spec_of(x)) if flag else np.array(x)
-        for x, flag in zip(arrays, traced, strict=True)
-    ]
     with eval_context():  # the function may itself call JAX, outside of this trace
         try:
-            framework.run(record, values)
+            framework.run(record, known_values(arrays))
         except Exception as error:
-            if not any(traced):
+            if not any(map(is_tracer, arrays)):
                 raise
             if not _try_abstract(framework, record, list(map(spec_of, arrays))):
                 error.add_note(
@@ -156,6 +178,11 @@ def _probe(
                 )
                 raise
     specs, outline = found[0]
+    _check_leaves(outline, framework)
+    return specs, outline
+
+
+def _check_leaves(outline: Outline, framework: Framework) -> None:
     for leaf in outline.static:
         # A number would be frozen at whatever the stand-ins gave.
         if is_array(leaf) or type(leaf) in (float, complex):
@@ -163,7 +190,6 @@ def _probe(
                 f"The {framework.name} function must return tensors, but returned a "
                 f"{type(leaf).__name__}."
             )
-    return specs, outline
 
 
 def _try_abstract(framework: Framework, fn: Native, specs: list[Spec]) -> bool:

@@ -1,10 +1,11 @@
-"""Running a JAX program from inside another's host callback, without deadlock.
+"""Running a JAX program without deadlock: inside another's host callback, or a fork.
 
 A callback blocks a thread of the CPU client's pool. If the program that it starts needs
 that pool too, a few such callbacks leave no thread to run it. So each depth of nesting
 has a client, and so a pool, of its own, made when it is first needed.
 """
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._compile.unstable import make_cpu_client
+from .._compile.unstable import backends_are_initialized, make_cpu_client
 
 
 class _Running(threading.local):
@@ -23,6 +24,29 @@ class _Running(threading.local):
 running = _Running()
 _below: dict[Any, Any] = {}
 _lock = threading.Lock()
+
+
+class _Process:
+    # Whether it was forked from one in which JAX had started its threads.
+    forked = False
+
+
+def _after_fork() -> None:
+    _Process.forked = backends_are_initialized()
+
+
+if hasattr(os, "register_at_fork"):  # Windows cannot fork
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def refuse_after_fork() -> None:
+    """A fork copies JAX's thread pools without their threads, so a call would hang."""
+    if _Process.forked:
+        raise RuntimeError(
+            "JAX cannot run in a process that was forked after JAX had started. Start "
+            'the workers with "spawn", as in DataLoader(..., '
+            'multiprocessing_context="spawn"), or make this call in the main process.'
+        )
 
 
 def in_callback() -> bool:

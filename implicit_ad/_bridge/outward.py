@@ -1,6 +1,9 @@
 """From a JAX function on pytrees to a program on arrays."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,10 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._compile.context import quiet
-from .._compile.trees import is_key, replace, weak_float
+from .._compile.jaxprs import equations
+from .._compile.trees import is_key, replace, weakly
+from .._compile.unstable import Literal
 from .cache import Cache
 from .flatten import Outline, Spec, flatten, is_array, spec_of
+from .nesting import refuse_after_fork
 from .program import Indices, Program
+
+_NUMBERS = (float, int)
+_LARGEST_INTEGER = 2**30
 
 
 class Bound(NamedTuple):
@@ -31,10 +40,10 @@ class Bound(NamedTuple):
 
 
 class _Family:
-    """The calls that differ only in their Python floats."""
+    """The calls that differ only in their Python numbers."""
 
-    def __init__(self, floats: list[float], bound: Bound) -> None:
-        self.floats = floats
+    def __init__(self, numbers: list[Any], bound: Bound) -> None:
+        self.numbers = numbers
         self.bound = bound
         self.varying: Indices = ()
         self.variants: Cache[Any] = Cache()
@@ -44,8 +53,8 @@ class Exported:
     """A JAX function, to be called on pytrees that hold a framework's tensors.
 
     Tensors and NumPy and JAX arrays are traced, and every other leaf is static. A
-    Python float is static until it changes. From then on it is traced, if `fn` allows,
-    so that a schedule does not compile at every step.
+    Python float or integer is static until it changes. From then on it is traced, if
+    `fn` allows, so that a schedule or a counter does not compile at every step.
 
     The function runs with 64-bit types if JAX's x64 is on or an array has such a type.
 
@@ -74,9 +83,10 @@ class Exported:
         self, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Bound, list[Any]]:
         """The function for these arguments, and the tensors to run its program on."""
+        refuse_after_fork()
         leaves, treedef = jax.tree_util.tree_flatten((args, kwargs))
         tensors: list[Any] = []
-        specs, keys, floats = [], [], []
+        specs, keys, numbers = [], [], []
         masked: list[Any] = []
         for leaf in leaves:
             spec = self._describe(leaf)
@@ -89,9 +99,9 @@ class Exported:
                 tensors.append(leaf)
                 specs.append(spec)
                 masked.append(None)
-            elif type(leaf) is float:
-                floats.append(leaf)
-                masked.append(float)
+            elif type(leaf) in _NUMBERS:
+                numbers.append(leaf)
+                masked.append(type(leaf))
             else:
                 masked.append(leaf)
         x64 = bool(jax.enable_x64.value)
@@ -103,38 +113,66 @@ class Exported:
             return _trace(self._fn, outline, tuple(specs), dict(keys), varying, x64)
 
         key = (Outline(treedef, tuple(masked)).key(), *specs, *keys, x64, quiet.value)
-        family = self._families.get(key, lambda: _Family(floats, trace()))
-        if not floats:
+        family = self._families.get(key, lambda: _Family(numbers, trace()))
+        if not numbers:
             return family.bound, tensors
-        bound, varying = _choose_variant(family, floats, trace)
+        bound, varying = _choose_variant(family, numbers, trace)
         scalars = zip(varying, bound.specs[len(tensors) :], strict=True)
-        tensors += [self._constant(np.array(floats[i], s.dtype)) for i, s in scalars]
+        tensors += [self._constant(np.array(numbers[i], s.dtype)) for i, s in scalars]
         return bound, tensors
 
 
 def _choose_variant(
-    family: _Family, floats: list[float], trace: Callable[[Indices], Bound]
+    family: _Family, numbers: list[Any], trace: Callable[[Indices], Bound]
 ) -> tuple[Bound, Indices]:
-    """The function for these floats, and which of them it takes as arrays."""
-    values = [x.hex() for x in floats]
-    changed = {i for i, x in enumerate(family.floats) if x.hex() != values[i]}
+    """The function for these numbers, and which of them it takes as arrays."""
+    values = list(
+        map(repr, numbers)
+    )  # NaN must equal itself, and -0.0 must not equal 0.0
+    changed = {i for i, x in enumerate(family.numbers) if repr(x) != values[i]}
     if not changed:
         return family.bound, ()
-    varying = family.varying = tuple(sorted(changed.union(family.varying)))
+    family.varying = tuple(sorted(changed.union(family.varying)))
 
-    def trace_floats() -> Bound | None:
+    def trace_numbers(varying: Indices) -> tuple[Bound, float] | None:
         try:
             bound = trace(varying)
         except Exception:  # `fn` needs the number; a true fault recurs in `trace(())`
             return None
         first = family.bound
-        same = bound.out_specs == first.out_specs
-        return bound if same and bound.outline.key() == first.outline.key() else None
+        if (
+            bound.out_specs != first.out_specs
+            or bound.outline.key() != first.outline.key()
+        ):
+            return None
+        return bound, math.prod((_factors(bound) - _factors(first)).elements())
 
-    others = tuple(None if i in varying else x for i, x in enumerate(values))
-    if bound := family.variants.get(others, trace_floats):
-        return bound, varying
+    # An integer may be a size, which must not keep a changing float from being traced.
+    floats = tuple(i for i in family.varying if type(numbers[i]) is float)
+    for varying in filter(None, dict.fromkeys([family.varying, floats])):
+        others = tuple(None if i in varying else x for i, x in enumerate(values))
+        if found := family.variants.get(others, partial(trace_numbers, varying)):
+            size = sum(abs(numbers[i]) + 1 for i in varying if i not in floats)
+            if not size or size < _LARGEST_INTEGER / found[1]:
+                return found[0], varying
     return family.variants.get(tuple(values), lambda: trace(())), ()
+
+
+def _factors(bound: Bound) -> Counter[float]:
+    """By how much each product of scalar integers may grow one. Python's integers
+    cannot overflow, so one is traced only while JAX's will not."""
+    with jax.enable_x64(bound.program.x64):
+        traced = bound.program.fn.trace(*[spec.struct() for spec in bound.specs])
+    factors: Counter[float] = Counter()
+    for eqn in equations(traced.jaxpr):
+        name = eqn.primitive.name
+        if name in ("mul", "integer_pow", "shift_left"):
+            known = [abs(v.val) for v in eqn.invars if isinstance(v, Literal)]
+            if (aval := eqn.outvars[0].aval).dtype.kind == "i" and not aval.shape:
+                factors[
+                    1.0 + float(known[0]) if known and name == "mul" else math.inf
+                ] += 1
+    return factors
 
 
 def _trace(
@@ -145,13 +183,14 @@ def _trace(
     varying: Indices,
     x64: bool,
 ) -> Bound:
-    """Trace `fn` on arrays of `specs`, followed by the floats numbered `varying`."""
+    """Trace `fn` on arrays of `specs`, followed by the Python numbers at `varying`."""
     wide = x64 or any(spec.wide for spec in specs)
     # Integer labels turn x64 on, but must not make a float32 model's results float64.
     inexact = [spec for spec in specs if spec.inexact]
     narrow = wide and not x64 and inexact and not any(spec.wide for spec in inexact)
-    floats = [i for i, leaf in enumerate(outline.static) if type(leaf) is float]
-    slots = tuple(floats[i] for i in varying)
+    numbers = [i for i, leaf in enumerate(outline.static) if type(leaf) in _NUMBERS]
+    slots = tuple(numbers[i] for i in varying)
+    kinds = [type(outline.static[i]) for i in slots]
     n = len(specs)
     outlines: dict[str, Outline] = {}
     hushed = quiet.value  # derivatives are traced later, outside of the caller's context
@@ -160,7 +199,7 @@ def _trace(
         inputs = list(arrays[:n])
         for i, impl in keys.items():
             inputs[i] = jax.random.wrap_key_data(inputs[i], impl=impl)
-        scalars = [weak_float(x) for x in arrays[n:]]
+        scalars = list(map(weakly, arrays[n:], kinds))
         static = tuple(replace(outline.static, slots, scalars))
         args, kwargs = Outline(outline.treedef, static).unflatten(inputs)
         with quiet(hushed or quiet.value):
@@ -169,7 +208,8 @@ def _trace(
         return [_narrow(y) if narrow else jnp.asarray(y) for y in outputs]
 
     program = Program(flat, wide)
-    specs += (Spec((), np.dtype(np.float64 if wide else np.float32)),) * len(varying)
+    bits = 64 if wide else 32
+    specs += tuple(Spec((), np.dtype(f"{kind.__name__}{bits}")) for kind in kinds)
     out_specs = program.out_specs(specs)
     return Bound(program, specs, out_specs, outlines["result"])
 

@@ -10,7 +10,7 @@ from .._compile.errors import guarded
 from .._compile.trees import replace
 from .cache import Cache
 from .flatten import Spec, spec_of
-from .nesting import in_callback, run_nested
+from .nesting import in_callback, refuse_after_fork, run_nested
 
 Indices = tuple[int, ...]
 T = TypeVar("T")
@@ -44,6 +44,7 @@ class Program:
 
         NumPy views of the results are read-only: copy one before handing it out.
         """
+        refuse_after_fork()
         return guarded(self._run, arrays)
 
     def _run(self, arrays: Sequence[Any]) -> list[jax.Array]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 
 from .._compile.trees import is_key
@@ -21,6 +22,7 @@ class Weights:
             `("fn", "layers", "0", "weight")`. A layer's `buffers` is left out of them.
         trainable: Whether each is a weight. Integers, booleans, random keys (as their
             integer data) and whatever is under an attribute `buffers` are not.
+        has_modes: Whether inference mode changes the module.
     """
 
     def __init__(self, module: Any) -> None:
@@ -36,6 +38,8 @@ class Weights:
         self._impls = [str(jax.random.key_impl(x)) if is_key(x) else "" for _, x in found]
         # Unlike a treedef, a skeleton can be copied and pickled like the module.
         self._skeleton = jax.tree.map(lambda x: _Slot() if is_array(x) else x, module)
+        inferring = eqx.nn.inference_mode(self._skeleton)
+        self.has_modes = not eqx.tree_equal(inferring, self._skeleton)
 
     @classmethod
     def split(cls, module: Any) -> tuple["Weights", list[Any]]:
@@ -51,9 +55,19 @@ class Weights:
             for x, impl in zip(arrays, self._impls, strict=True)
         )
 
-    def call(self, name: str, arrays: Sequence[Any], args: Any, kwargs: Any) -> Any:
-        """Call the method `name` of the module that holds `arrays`."""
-        return getattr(self.combine(arrays), name)(*args, **kwargs)
+    def call(
+        self,
+        name: str,
+        arrays: Sequence[Any],
+        args: Any,
+        kwargs: Any,
+        infer: bool = False,
+    ) -> Any:
+        """Call the method `name` of the module that holds `arrays`. With `infer`, its
+        dropout and the like are in inference mode."""
+        module = self.combine(arrays)
+        module = eqx.nn.inference_mode(module) if infer else module
+        return getattr(module, name)(*args, **kwargs)
 
 
 class _Slot:

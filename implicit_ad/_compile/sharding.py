@@ -17,7 +17,7 @@ from .devices import Boundary, Explicit, Manual, retype
 from .jaxprs import equations
 from .mesh_rewriting import run_plain, without_sums
 from .tracing import Traced, is_staging, trace
-from .trees import is_inexact, is_tracer, weak_float
+from .trees import is_inexact, is_tracer, weakly
 from .unstable import eval_jaxpr, set_current_trace, take_current_trace, varying_axes
 
 F = TypeVar("F", bound=Callable)
@@ -79,7 +79,7 @@ def _find_boundary(inputs: dict[str, Any], time: bool) -> Boundary | None:
         return None
     if not all(map(eqx.is_array_like, jax.tree.leaves(inputs["y0"]))):
         return None  # The solve says what is wrong with it.
-    number = lambda x: x if is_inexact(x) else weak_float(x)
+    number = lambda x: x if is_inexact(x) else weakly(x)
     y0 = jax.tree.map(lambda x: number(jnp.asarray(x)), inputs["y0"])
     lead = (jnp.zeros(()),) * time
     with quiet(True):

@@ -105,7 +105,7 @@ def blank(fn: Callable[[], PyTree]) -> PyTree:
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(fn))
 
 
-def weak_float(x: Any) -> Any:
-    """`x` in the default float type, but weakly typed, as Python's floats are."""
-    dtype = jax.dtypes.canonicalize_dtype(float)
+def weakly(x: Any, kind: type = float) -> Any:
+    """`x` in that `kind`'s default type, but weakly typed, as Python's numbers are."""
+    dtype = jax.dtypes.canonicalize_dtype(kind)
     return convert_element_type_p.bind(x, new_dtype=dtype, weak_type=True, sharding=None)

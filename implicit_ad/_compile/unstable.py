@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from equinox.internal import unvmap_any, unvmap_max
+from jax._src.xla_bridge import backends_are_initialized
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import (

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from .._compile.trees import weak_float
+from .._compile.trees import weakly
 from .mistakes import wrong_kind
 from .vectors import Vector
 
@@ -114,7 +114,7 @@ def as_arrays(tree: PyTree, name: str) -> PyTree:
             raise wrong_kind(name, "an array or a pytree of arrays", x)
         x = jnp.asarray(x)
         if not jnp.issubdtype(x.dtype, jnp.inexact):
-            return weak_float(x)
+            return weakly(x)
         return x if jnp.finfo(x.dtype).bits >= 32 else x.astype(jnp.float32)
 
     if hasattr(tree, "rtol") and hasattr(tree, "step"):

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int, PyTree
 from .._compile.context import cannot_tighten, quiet
 from .._compile.formulas.reading import with_formulas
 from .._compile.tracing import Traced, trace
-from .._compile.trees import weak_float
+from .._compile.trees import weakly
 from .._core.layout import Layout, as_arrays, promote
 from .._core.mistakes import calling, wrong_kind
 from .._core.results import Code, first_failure
@@ -200,4 +200,4 @@ def _numbers(out: PyTree) -> PyTree:
 
 def _weak(t: Scalar) -> Scalar:
     """The time keeps its own precision without widening the state, as a Python float."""
-    return weak_float(t) if t.dtype == jnp.result_type(float) else t
+    return weakly(t) if t.dtype == jnp.result_type(float) else t

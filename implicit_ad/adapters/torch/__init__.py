@@ -6,17 +6,20 @@ require("torch", "torch")
 
 from ._inward import from_torch  # noqa: E402
 from ._module import TorchModule  # noqa: E402
-from ._nonlinear import fixed_point, root_find  # noqa: E402
-from ._ode import odeint, odeint_adjoint, odeint_event  # noqa: E402
+from ._nonlinear import fixed_point, least_squares, minimise, root_find  # noqa: E402
+from ._ode import odeint, odeint_adjoint, odeint_event, steady_state  # noqa: E402
 from ._outward import to_torch  # noqa: E402
 
 __all__ = [
     "TorchModule",
     "fixed_point",
     "from_torch",
+    "least_squares",
+    "minimise",
     "odeint",
     "odeint_adjoint",
     "odeint_event",
     "root_find",
+    "steady_state",
     "to_torch",
 ]

@@ -1,4 +1,4 @@
-"""Torch callables inside a compiled solve.
+"""Torch callables that a compiled solve calls back.
 
 The solve is compiled for the shapes alone. Which callable it calls is one of its
 run-time inputs, so a fresh lambda or a changed weight never compiles it again.
@@ -14,10 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from torch import Tensor
 
-from ..._bridge import Exported, Imported, Indices, Native, Spec, flatten
-from ._closure import Closure, Incomplete
+from ..._bridge import Imported, Indices, Native, Spec, flatten
+from ._closure import Closure
 from ._framework import Torch
-from ._outward import call
 from ._tensors import to_numpy
 
 
@@ -85,22 +84,3 @@ class Callback(eqx.Module):
         )
         imported = Imported(_dispatch, _Pinned() if self.pinned else _Reusing(), structs)
         return outline.unflatten(imported(self.handle, self.captured, arrays))
-
-
-def solve(
-    exported: Exported, closures: list[Closure], /, *args: Any, **kwargs: Any
-) -> Any:
-    """Call `exported(callbacks, *args, **kwargs)`, with a callback for each closure."""
-    hooks = tuple(closure.refresh for closure in closures)
-    while True:
-        before = [len(c.captured) + len(c.pinned) for c in closures]
-        callbacks = [Callback.of(closure) for closure in closures]
-        try:
-            result = call(exported, (callbacks, *args), kwargs, hooks)
-        except Incomplete:
-            if before == [len(c.captured) + len(c.pinned) for c in closures]:
-                raise
-        else:
-            for closure in closures:
-                closure.settled, closure.last_linearisation = True, None
-            return result

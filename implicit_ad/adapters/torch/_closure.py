@@ -20,8 +20,8 @@ from ..._compile.context import quiet
 from . import _unstable
 from ._framework import nodes
 from ._random import Draw, default_generators
-from ._swap import Swap
-from ._tensors import common_device, specs_of, widen
+from ._swap import Surroundings, Swap, is_transformed
+from ._tensors import common_device, is_inexact, specs_of, widen
 from ._trees import plain_containers, split
 
 _closures: weakref.WeakValueDictionary[int, "Closure"] = weakref.WeakValueDictionary()
@@ -67,16 +67,17 @@ class Closure:
         self.last_linearisation: tuple[Any, list[np.ndarray], Any] | None = None
         self._fn, self._finish = fn, finish
         self._training = torch.is_grad_enabled()
-        self._transformed = _unstable.transforming() or _unstable.in_forward_mode()
-        self._autocast = _unstable.any_autocast()
-        self._default_device = _unstable.default_device()
+        self._around = Surroundings()
+        self._plain = self._around.plain
+        self._differentiates = False  # whether it takes a gradient in its own inputs
         self._draw: Draw | None = None
         # By id: the outside tensors, each with the plain value that stands for it.
         self._known: dict[int, tuple[Tensor, Tensor]] = {}
         # By id: tensors that the function now reads, each with the one it read then.
         self._renamed: dict[int, tuple[Tensor, Tensor]] = {}
         tensors, self._outline = split(inputs)
-        self.in_specs = specs_of([widen(t) if self._autocast else t for t in tensors])
+        autocast = self._around.autocast
+        self.in_specs = specs_of([widen(t) if autocast else t for t in tensors])
         self._device = common_device(tensors)
         _unstable.in_default_modes(self._survey, tensors)
         self._number = next(_numbers) % 2**31
@@ -114,7 +115,7 @@ class Closure:
                 return values[id(tensor)]
             if id(tensor) in self._known:
                 return self._known[id(tensor)][1]
-            if self._transformed and _is_transformed(tensor):
+            if self._around.transformed and is_transformed(tensor):
                 self._restart_with([tensor], [])
             return self._plain(tensor)
 
@@ -134,31 +135,28 @@ class Closure:
             _unstable.in_default_modes(self._match)
 
     def _run(
-        self, inputs: Sequence[Tensor], replace: Callable[[Tensor], Tensor]
+        self,
+        inputs: Sequence[Tensor],
+        replace: Callable[[Tensor], Tensor],
+        first: Draw | None = None,
     ) -> tuple[list[Tensor], Outline, Swap]:
         # Copies, since the function may change its input in place.
         inputs = [t.to(self._device, copy=True) for t in inputs]
-        mode = Swap(replace, inputs)
+        if self._differentiates:
+            inputs = [t.requires_grad_() if is_inexact(t) else t for t in inputs]
+        mode = Swap(replace, inputs, first)
         arguments = self._outline.unflatten(inputs)
         draw = self._draw.repeated() if self._draw else _NO_CONTEXT
-        with draw, self._default_device or _NO_CONTEXT, mode:
+        with draw, self._around.device(), mode:
             result = self._fn(*arguments)
         outputs, outline = split(plain_containers(result))
         result = self._finish(outline.unflatten(mode.swap(outputs)), *arguments)
         return *split(result), mode
 
-    def _plain(self, tensor: Tensor) -> Tensor:
-        """`tensor`, or its value if it cannot take part in a callback as it is."""
-        if _is_transformed(tensor):
-            tensor = _unstable.unwrap(tensor).detach()
-        if tensor.is_inference():
-            tensor = tensor.clone()
-        return widen(tensor) if self._autocast else tensor
-
     def _remember(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._known:
             value = self._plain(tensor)
-            if _is_transformed(tensor) or (self._training and tensor.requires_grad):
+            if is_transformed(tensor) or (self._training and tensor.requires_grad):
                 self.captured.append(tensor)
                 value = value.detach()
             self._known[id(tensor)] = tensor, value
@@ -178,13 +176,21 @@ class Closure:
             return (self._remember if id(tensor) in earlier else self._plain)(tensor)
 
         with quiet(True):  # as the solver will call it
-            mode = self._run(point, replace)[2]
+            draw = Draw(default_generators(self._device))
+            try:
+                mode = self._run(point, replace, draw)[2]
+            except RuntimeError as error:
+                if "does not require grad" not in str(error):
+                    raise
+                self._differentiates = True
+                draw.rewind()
+                mode = self._run(point, replace, draw)[2]
             earlier.update((id(t), t) for t in mode.met)
             versions = {id(t): _unstable.version(t) for t in mode.met}
-            draw = Draw([*default_generators(self._device), *mode.generators])
+            self._draw = draw
+            if not draw.was_used(lambda: self._run(point, replace)):
+                self._draw = None
             outputs, self._result, mode = self._run(point, replace)
-            if draw.was_used(lambda: self._run(point, replace)):
-                self._draw = draw
             if any(id(t) not in earlier for t in mode.met):
                 earlier.update((id(t), t) for t in mode.met)
                 outputs, self._result, mode = self._run(point, replace)
@@ -266,13 +272,6 @@ class Closure:
         if len(mode.met) != len(self._reads) or repr(mode.numbers) != self._constants:
             raise RuntimeError(_CHANGED)
         self._renamed = renamed
-
-
-def _is_transformed(tensor: Tensor) -> bool:
-    """Whether `tensor` belongs to `torch.func` or to forward mode."""
-    if _unstable.is_wrapped(tensor):
-        return True
-    return _unstable.in_forward_mode() and _unstable.has_tangent(tensor)
 
 
 def _show(specs: Sequence[Any]) -> str:

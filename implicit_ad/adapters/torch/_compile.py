@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._bridge import Exported
-from ._outward import call
+from ._call import Export, call
 from ._recipes import Recipe, from_recipe, to_recipe
 from ._unstable import nonstrict_trace
 
@@ -58,7 +57,7 @@ def _call(name: str, code: tuple[Any, ...], tensors: list[Tensor]) -> list[Tenso
     return outputs
 
 
-def call_in_graph(exported: Exported, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call_in_graph(exported: Export, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`call`, as one node of Dynamo's graph."""
     tensors: list[Tensor] = []
     code = _encode(to_recipe((exported, args, kwargs), tensors))

@@ -7,7 +7,7 @@ import torch
 
 import implicit_ad as iad
 
-from ._formulas import FORMULAS, FixedStepper
+from ._stepping import CALLBACKS, FORMULAS, STEERING, FixedStepper, is_cubic
 
 _ADAPTIVE = ("dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun")
 _STEPPERS: dict[str, type[iad.AbstractStepper]] = {
@@ -27,6 +27,7 @@ _SCIPY: dict[str, Any] = {
 }
 _STEP_SIZES = {"first_step": "dt0", "max_step": "dtmax", "step_size": "dt"}
 _JUMPS = ("jump_t", "step_t")
+_FIXED = ("step_size", "interp", "perturb", "norm")  # a fixed step has no use for a norm
 
 
 def method_name(method: Any) -> str:
@@ -52,15 +53,35 @@ def refuse_others(options: Collection[str], allowed: Collection[str], user: str)
         raise ValueError(f"{user} does not support the option {names}.{accepted}")
 
 
+def is_steered(method: str, func: Any, options: dict[str, Any]) -> bool:
+    """Whether an adaptive solve needs Python at each step, and so must step in Torch."""
+    callbacks = [name for name in CALLBACKS if hasattr(func, name)]
+    if method in (*_ADAPTIVE, "tsit5"):
+        return bool(callbacks or options.keys() & set(STEERING))
+    if method not in FORMULAS:
+        refuse_others(callbacks, (), f"The method {method!r}")
+    return False
+
+
+def stepping_options(method: str, options: dict[str, Any]) -> dict[str, Any]:
+    """`options`, checked, for steps in Torch."""
+    allowed = ["first_step", "max_step", *_JUMPS, "max_num_steps", *STEERING]
+    if method in FORMULAS:
+        allowed = [*_FIXED, "grid_constructor"]
+    refuse_others(options, allowed, f"The method {method!r}")
+    return options | _jumps(options)
+
+
 def keywords(
     method: str, rtol: Any, atol: Any, options: dict[str, Any]
 ) -> dict[str, Any]:
     """The keywords of `iad.odeint` that say the same."""
     if method in FORMULAS:
-        refuse_others(options, ["step_size"], f"With an event, the method {method!r}")
+        refuse_others(options, _FIXED, f"With an event, the method {method!r}")
         if "step_size" not in options:
             raise ValueError(f"With an event, the method {method!r} needs a `step_size`.")
-        return {"solver": FixedStepper(dt=options["step_size"], method=method)}
+        flags = {"cubic": is_cubic(options), "perturb": "perturb" in options}
+        return {"solver": FixedStepper(dt=options["step_size"], method=method, **flags)}
     allowed = [*_STEP_SIZES, *_JUMPS, "max_num_steps"]
     stepper = _STEPPERS[method]
     if method in _ADAPTIVE:  # which torchdiffeq would run adaptively all the same
@@ -72,8 +93,7 @@ def keywords(
     sizes = {ours: options[name] for name, ours in _STEP_SIZES.items() if name in options}
     atol = tuple(atol) if isinstance(atol, list) else atol
     found: dict[str, Any] = {"solver": stepper(_tightest(rtol), atol, **sizes)}
-    if jumps := [_times(options[name]) for name in _JUMPS if name in options]:
-        found["jumps"] = torch.cat(jumps)
+    found |= _jumps(options)
     if "max_num_steps" in options:
         found["max_steps"] = min(int(options["max_num_steps"]), 2**30 - 1)
     return found
@@ -101,6 +121,11 @@ def _tightest(tolerance: Any) -> Any:
     if isinstance(tolerance, tuple | list):
         return min(float(_tightest(part)) for part in tolerance)
     return float(tolerance.min()) if isinstance(tolerance, torch.Tensor) else tolerance
+
+
+def _jumps(options: dict[str, Any]) -> dict[str, torch.Tensor]:
+    times = [_times(options[name]) for name in _JUMPS if name in options]
+    return {"jumps": torch.cat(times)} if times else {}
 
 
 def _times(times: Any) -> torch.Tensor:

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import torch
 
 from ..._bridge import Weights
-from ._outward import call, export
-from ._tensors import from_numpy
+from ._call import Export
+from ._outward import call_anywhere
+from ._tensors import from_numpy, to_numpy
 
 
 class TorchModule(torch.nn.Module):
@@ -17,6 +19,7 @@ class TorchModule(torch.nn.Module):
     Floating-point and complex arrays become parameters, named by their paths, such as
     `fn.layers.0.weight`. Integer and boolean arrays, and a layer's array options such
     as `mass`, become buffers. The arrays are copied, and `module` is left as it was.
+    After `eval()` it runs in Equinox's inference mode.
 
     Args:
         module: A callable Equinox module, such as one of this library's layers.
@@ -35,7 +38,7 @@ class TorchModule(torch.nn.Module):
                 f"Expected an instance of a callable Equinox module, but got {module!r}."
             )
         weights, arrays = Weights.split(module)
-        self._exported = export(weights.call)
+        self._exported, self._has_modes = Export(weights.call), weights.has_modes
         self._wrapped_name = type(module).__name__
         self._paths = [_attribute_names(path) for path in weights.paths]
         entries = zip(self._paths, arrays, weights.trainable, strict=True)
@@ -59,10 +62,21 @@ class TorchModule(torch.nn.Module):
         """Call a layer's `solve`, which returns the whole `Solution`."""
         return self._call_method("solve", args, kwargs)
 
+    def to_equinox(self) -> Any:
+        """The Equinox module, with copies of the current weights."""
+        arrays = [to_numpy(tensor) for tensor in self._tensors()]
+        weights: Weights = self._exported.fn.__self__  # type: ignore[attr-defined]
+        return weights.combine([jnp.array(x, x.dtype) for x in arrays])
+
     def extra_repr(self) -> str:
         return self._wrapped_name
 
     def _call_method(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        infer = self._has_modes and not self.training
+        arguments = name, self._tensors(), args, kwargs, infer
+        return call_anywhere(self._exported, arguments, {})
+
+    def _tensors(self) -> list[torch.Tensor]:
         # Looked up afresh, since `functional_call` and parametrisations replace them.
         tensors = []
         for path in self._paths:
@@ -70,15 +84,11 @@ class TorchModule(torch.nn.Module):
             for attribute in path:
                 found = getattr(found, attribute)
             tensors.append(found)
-        if torch.compiler.is_dynamo_compiling():
-            from ._compile import call_in_graph
-
-            return call_in_graph(self._exported, (name, tensors, args, kwargs), {})
-        return call(self._exported, (name, tensors, args, kwargs), {})
+        return tensors
 
 
 _RESERVED = {*dir(torch.nn.Module()), *vars(TorchModule)}
-_RESERVED |= {"_exported", "_paths", "_wrapped_name"}
+_RESERVED |= {"_exported", "_has_modes", "_paths", "_wrapped_name"}
 
 
 def _attribute_names(path: tuple[str, ...]) -> tuple[str, ...]:

@@ -11,30 +11,35 @@ from torch import Tensor
 
 import implicit_ad as iad
 
-from ..._bridge import Exported
-from ._callback import Callback, solve
-from ._closure import Closure
-from ._outward import eager, export
+from ._call import Export
+from ._functions import Function, prepare, solve
+from ._outward import eager
 from ._state import as_state
-from ._swap import swapped
 from ._tensors import constant, torch_dtype
 from ._trees import split
 
 
-def _export(solver: Callable[..., iad.Solution]) -> Exported:
-    def run(callbacks: list[Callback], y0: Any, **options: Any) -> iad.Solution:
-        return solver(lambda y, fn: fn(y), y0, callbacks[0], **options)
+def _export(solver: Callable[..., iad.Solution]) -> Export:
+    def run(fn: Any, y0: Any, **options: Any) -> iad.Solution:
+        return solver(lambda y, fn: fn(y), y0, fn, **options)
 
-    return export(run)
+    return Export(run)
 
 
 _ROOT_FIND = _export(iad.root_find)
 _FIXED_POINT = _export(iad.fixed_point)
+_MINIMISE = _export(iad.minimise)
+_LEAST_SQUARES = _export(iad.least_squares)
 
 
 @eager
 def root_find(
-    fn: Callable[[Any, Any], Any], y0: Any, args: Any = None, **options: Any
+    fn: Callable[[Any, Any], Any],
+    y0: Any,
+    args: Any = None,
+    *,
+    compiled: bool | None = None,
+    **options: Any,
 ) -> iad.Solution:
     """Solve `fn(y, args) = 0` for a function written in Torch.
 
@@ -46,6 +51,9 @@ def root_find(
         fn: Maps `y` and `args` to a residual with as many elements as `y`.
         y0: The initial guess: a tensor, or a pytree of tensors.
         args: Anything. It is passed to `fn`.
+        compiled: By default one call of `fn` is recorded and compiled, and a function
+            that a recording cannot vouch for is called back, with a warning. `True`
+            raises instead, and `False` always calls back.
         **options: The keywords of `implicit_ad.root_find`, such as `solver` or `throw`.
 
     Returns:
@@ -57,12 +65,17 @@ def root_find(
         root_find(lambda y, p: y**3 + y - p, torch.tensor(1.0), p).value  # 2
         ```
     """
-    return _solve(_ROOT_FIND, fn, y0, args, options)
+    return _solve(_ROOT_FIND, fn, y0, args, compiled, options)
 
 
 @eager
 def fixed_point(
-    fn: Callable[[Any, Any], Any], y0: Any, args: Any = None, **options: Any
+    fn: Callable[[Any, Any], Any],
+    y0: Any,
+    args: Any = None,
+    *,
+    compiled: bool | None = None,
+    **options: Any,
 ) -> iad.Solution:
     """Solve `fn(y, args) = y` for a function written in Torch, such as a network's layer.
 
@@ -72,25 +85,62 @@ def fixed_point(
         fn: Maps `y` and `args` to a value like `y`.
         y0: The initial guess: a tensor, or a pytree of tensors.
         args: Anything. It is passed to `fn`.
-        **options: The keywords of `implicit_ad.fixed_point`, such as `max_steps` and
-            `accept_unconverged`.
+        compiled: As for `root_find`.
+        **options: The keywords of `implicit_ad.fixed_point`, such as `batch_axis`,
+            `max_steps` and `accept_unconverged`.
 
     Returns:
         A `Solution` that holds tensors.
     """
-    return _solve(_FIXED_POINT, fn, y0, args, options)
+    return _solve(_FIXED_POINT, fn, y0, args, compiled, options)
+
+
+@eager
+def minimise(
+    fn: Callable[[Any, Any], Any],
+    y0: Any,
+    args: Any = None,
+    *,
+    compiled: bool | None = None,
+    **options: Any,
+) -> iad.Solution:
+    """Find a local minimum of `fn(y, args)`, a real scalar written in Torch.
+
+    The arguments and the result are as for `root_find`, with the keywords of
+    `implicit_ad.minimise`, such as `bounds`.
+    """
+    return _solve(_MINIMISE, fn, y0, args, compiled, options)
+
+
+@eager
+def least_squares(
+    fn: Callable[[Any, Any], Any],
+    y0: Any,
+    args: Any = None,
+    *,
+    compiled: bool | None = None,
+    **options: Any,
+) -> iad.Solution:
+    """Minimise the sum of squares of the residuals `fn(y, args)`, written in Torch.
+
+    The arguments and the result are as for `root_find`, with the keywords of
+    `implicit_ad.least_squares`, such as `bounds`.
+    """
+    return _solve(_LEAST_SQUARES, fn, y0, args, compiled, options)
 
 
 def _solve(
-    exported: Exported, fn: Any, y0: Any, args: Any, options: dict[str, Any]
+    exported: Export,
+    fn: Any,
+    y0: Any,
+    args: Any,
+    compiled: bool | None,
+    options: dict[str, Any],
 ) -> iad.Solution:
     if not callable(fn):
         raise TypeError(f"`fn` must be a function, but is a {type(fn).__name__}.")
     has_aux = options.get("has_aux", False)
-    tensors, outline = split(jax.tree.map(_from_array, args))
-
-    def bound(y: Any) -> Any:
-        return fn(y, outline.unflatten(swapped(tensors)))
+    args = jax.tree.map(_from_array, args)
 
     def checked(result: Any, y: Any) -> Any:
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
@@ -102,12 +152,13 @@ def _solve(
                 )
         return jax.tree.map(_from_number, result) if has_aux else result
 
-    y0 = as_state(y0, tensors)
+    y0 = as_state(y0, split(args)[0])
+    square = exported not in (_MINIMISE, _LEAST_SQUARES)
     while True:
-        closure = Closure(bound, (y0,), checked)
-        wider = _promote(y0, closure, has_aux)
+        function = prepare(fn, (y0,), checked, compiled, (args,))
+        wider = _promote(y0, function, has_aux, square)
         if wider is None:
-            return solve(exported, [closure], y0, **options)
+            return solve(exported, function, y0, **options)
         y0 = wider
 
 
@@ -122,13 +173,15 @@ def _from_number(leaf: Any) -> Any:
     return _from_array(leaf)
 
 
-def _promote(y0: Any, closure: Closure, has_aux: bool) -> Any:
-    """`y0`, as wide and as complex as the function's value; `None` if it already is."""
-    result = closure.result_shape()
+def _promote(y0: Any, function: Function, has_aux: bool, square: bool) -> Any:
+    """`y0`, as wide as the function's value, and for a `square` system as complex.
+    It is `None` if `y0` already is."""
+    result = function.result_shape()
     outputs = jax.tree.leaves(result[0] if has_aux else result)
     leaves, treedef = jax.tree.flatten(y0)
     dtypes = [torch_dtype(y.dtype) for y in outputs]
-    if [tuple(x.shape) for x in leaves] != [y.shape for y in outputs]:
+    dtypes = dtypes if square else [d.to_real() if d.is_complex else d for d in dtypes]
+    if not square or [tuple(x.shape) for x in leaves] != [y.shape for y in outputs]:
         dtypes = [functools.reduce(torch.promote_types, dtypes)] * len(leaves)
     wider = [
         x.to(torch.promote_types(x.dtype, dtype))

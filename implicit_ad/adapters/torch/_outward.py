@@ -1,70 +1,42 @@
 """A JAX function as a Torch function."""
 
-import dataclasses
 import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-import equinox as eqx
-import jax
 import torch
 
-from ..._bridge import Exported
-from ..._core.solution import Solution
-from . import _unstable
-from ._autograd import apply
-from ._kernel import Hooks
-from ._swap import swapped
-from ._tensors import constant, describe, prepare, widen
-from ._trees import register_containers, split
+from ._call import Export, call
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def export(fn: Callable[..., Any]) -> Exported:
-    """`fn`, ready for `call`."""
-    return Exported(fn, describe, constant)
+def call_anywhere(exported: Export, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`call`, also under `torch.compile`."""
+    if torch.compiler.is_dynamo_compiling():
+        from ._compile import call_in_graph
+
+        return call_in_graph(exported, args, kwargs)
+    return call(exported, args, kwargs)
 
 
-def call(
-    exported: Exported, args: Sequence[Any], kwargs: dict[str, Any], hooks: Hooks = ()
-) -> Any:
-    """Call a JAX function on pytrees of tensors, as one operation of Torch's."""
-    if _unstable.any_autocast():
-        args, kwargs = jax.tree.map(widen, (args, kwargs))
-    bound, tensors = exported.bind(args, kwargs)
-    outputs = apply(bound.program, hooks, prepare(swapped(tensors)), bound.specs)
-    result = bound.outline.unflatten(outputs)
-    if isinstance(result, torch.Tensor):
-        return result
-    if _unstable.transforming():
-        register_containers(result)
-    return jax.tree.map(_bridge_dense_output, result, is_leaf=_has_dense_output)
+class _Function:
+    """Like a Python function, but for being pickled with the model that holds it."""
 
+    def __init__(self, exported: Export) -> None:
+        functools.update_wrapper(self, exported.fn, updated=())
+        self._exported = exported
 
-_EVALUATE = export(lambda dense, t: dense(t))
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return call_anywhere(self._exported, args, kwargs)
 
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
 
-class _DenseOutput(eqx.Module):
-    """What `Solution.evaluate` calls. The interpolant is JAX code that holds tensors."""
-
-    interpolant: Any
-
-    def __call__(self, t: Any) -> Any:
-        if not split(self.interpolant)[0]:  # it has crossed back into JAX
-            return self.interpolant(t)
-        return call(_EVALUATE, (self.interpolant, t), {})
-
-
-def _has_dense_output(node: Any) -> bool:
-    return type(node) is Solution and node._dense is not None
-
-
-def _bridge_dense_output(node: Any) -> Any:
-    if not _has_dense_output(node):
-        return node
-    return dataclasses.replace(node, _dense=_DenseOutput(node._dense))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Function, (self._exported,)
 
 
 def eager(fn: Callable[P, T]) -> Callable[P, T]:
@@ -92,7 +64,8 @@ def to_torch(fn: Callable[..., Any]) -> Callable[..., Any]:
     Args:
         fn: A pure JAX function. Its arguments and results are pytrees. Tensors reach it
             as JAX arrays of the same dtype, also where JAX's x64 is off. Other leaves,
-            such as integers, booleans and strings, reach it as they are.
+            such as booleans and strings, reach it as they are. So does a Python number,
+            until it changes: then it is traced, if `fn` allows.
 
     Returns:
         A function with the same arguments, whose result has tensors, on the inputs'
@@ -104,14 +77,4 @@ def to_torch(fn: Callable[..., Any]) -> Callable[..., Any]:
         torch.func.grad(cube)(torch.tensor(2.0))  # 12
         ```
     """
-    exported = export(fn)
-
-    @functools.wraps(fn, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            from ._compile import call_in_graph
-
-            return call_in_graph(exported, args, kwargs)
-        return call(exported, args, kwargs)
-
-    return wrapped
+    return _Function(Export(fn))

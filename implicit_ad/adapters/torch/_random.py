@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,29 @@ class Draw:
         # this one holds the lock and waits for it.
         self._nested = getattr(_local, "repeating", False)
 
+    def include(self, generators: Iterable[torch.Generator]) -> None:
+        """Add the present state of each of `generators` that is new to it."""
+        for generator in generators:
+            if generator not in self._generators:
+                self._generators.append(generator)
+                self._states.append(generator.get_state())
+
+    @contextlib.contextmanager
+    def undone_by_failure(self) -> Iterator[None]:
+        """After an exception, another attempt draws what this one did."""
+        try:
+            yield
+        except Exception:
+            self.rewind()
+            raise
+
+    def is_of_any(self) -> bool:
+        return bool(self._generators)
+
+    def rewind(self) -> None:
+        """Put the generators back."""
+        self._write(self._states)
+
     def _read(self) -> list[torch.Tensor]:
         return [generator.get_state() for generator in self._generators]
 
@@ -51,7 +74,7 @@ class Draw:
         """Draw the same numbers again, and leave the generators as they were."""
         with contextlib.nullcontext() if self._nested else _lock:
             states, before = self._read(), getattr(_local, "repeating", False)
-            self._write(self._states)
+            self.rewind()
             _local.repeating = True
             try:
                 yield

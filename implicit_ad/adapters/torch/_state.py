@@ -1,5 +1,6 @@
 """A solver's state, and values that must be like it."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,6 +32,12 @@ def as_state(y0: Any, others: Sequence[Tensor]) -> Any:
 
     # A solver of ours is a pytree, so it would be taken apart before it was noticed.
     return jax.tree.map(convert, y0, is_leaf=lambda x: hasattr(x, "rtol"))
+
+
+def real_dtype(y: Any) -> torch.dtype:
+    """The precision of a state."""
+    dtypes = [x.dtype for x in jax.tree.leaves(y)]
+    return functools.reduce(torch.promote_types, dtypes).to_real()
 
 
 def like_state(result: Any, t: Tensor, y: Any, source: str = "`func`") -> Any:

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from . import _unstable
 from ._framework import nodes
+from ._random import Draw
 from ._tensors import widen
 from ._trees import split
 from ._unstable import in_function_mode, without_torch_function
@@ -54,20 +55,23 @@ class Swap(TorchFunctionMode):
     """While active, operations get `replace(tensor)` for each tensor from outside.
 
     A tensor is from outside unless it is one of `inputs`, or an operation under this
-    mode made it. `replace` is asked once about each.
+    mode made it. `replace` is asked once about each. A random generator that an
+    operation is given joins `draw`.
 
     Attributes:
         met: The outside tensors, in order of first use.
         numbers: The Python numbers that operations were given, in order.
-        generators: The random generators that they were given.
     """
 
     def __init__(
-        self, replace: Callable[[Tensor], Tensor], inputs: Sequence[Tensor]
+        self,
+        replace: Callable[[Tensor], Tensor],
+        inputs: Sequence[Tensor],
+        draw: Draw | None = None,
     ) -> None:
         self.met: list[Tensor] = []
         self.numbers: list[Any] = []
-        self.generators: list[Generator] = []
+        self._draw = draw
         self._replace = replace
         self._replacements: dict[int, Tensor] = {}
         # Holding each tensor keeps its id from passing to another.
@@ -94,15 +98,17 @@ class Swap(TorchFunctionMode):
             return kind(map(self.swap, value))
         if kind in (float, int, bool, complex):
             self.numbers.append(value)
-        elif kind is Generator:
-            self.generators.append(value)
+        elif kind is Generator and self._draw:
+            self._draw.include([value])
         return value
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         named = {key: self.swap(value) for key, value in kwargs.items()} if kwargs else {}
-        result = func(*map(self.swap, args), **named)
+        # A checkpoint would redo the operation later, on the tensors that were replaced.
+        with _unstable.without_saved_tensor_hooks():
+            result = func(*map(self.swap, args), **named)
         if isinstance(result, Tensor):
             self._inside[id(result)] = result
         elif isinstance(result, tuple | list):

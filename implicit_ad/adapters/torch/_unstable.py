@@ -43,9 +43,9 @@ class DispatchMode(TorchDispatchMode):
 @contextlib.contextmanager
 def above_autograd() -> Iterator[None]:
     """Inside a dispatch mode, have autograd follow the operations of this block."""
-    with torch.overrides.enable_reentrant_dispatch(), _disable_current_modes():
-        with torch.enable_grad():
-            yield
+    reentrant = torch.overrides.enable_reentrant_dispatch()
+    with reentrant, _disable_current_modes(), torch.enable_grad():
+        yield
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
@@ -143,8 +143,14 @@ def legacy_batch(tensor: Tensor, level: int) -> Tensor:
     return torch._add_batch_dim(tensor, 0, level)
 
 
+def without_saved_tensor_hooks() -> contextlib.AbstractContextManager[None]:
+    """A context in which autograd saves tensors as they are."""
+    hooked = _autograd._top_saved_tensors_default_hooks(True) is not None
+    return _popping_saved_tensor_hooks() if hooked else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def _without_saved_tensor_hooks() -> Iterator[None]:
+def _popping_saved_tensor_hooks() -> Iterator[None]:
     hooks = []
     while (pair := _autograd._top_saved_tensors_default_hooks(True)) is not None:
         hooks.append(pair)
@@ -174,7 +180,7 @@ def in_default_modes(fn: Callable[..., Any], *args: Any) -> Any:
     result must not depend on which. Backward passes stay on this thread, since a
     device's autograd thread may be the one waiting for the callback.
     """
-    unusual: list[Any] = []
+    unusual: list[Any] = [without_saved_tensor_hooks]
     if torch._C._len_torch_function_stack():
         unusual.append(_without_function_modes)
     if transforming():
@@ -185,8 +191,6 @@ def in_default_modes(fn: Callable[..., Any], *args: Any) -> Any:
         unusual.append(lambda: torch.inference_mode(False))
     if any_autocast():
         unusual.append(torch._C._DisableAutocast)
-    if _autograd._top_saved_tensors_default_hooks(True) is not None:
-        unusual.append(_without_saved_tensor_hooks)
     grad, threads = torch.is_grad_enabled(), torch._C._is_multithreading_enabled()
     try:
         with contextlib.ExitStack() as stack:

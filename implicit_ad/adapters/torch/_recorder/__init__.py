@@ -6,7 +6,16 @@ Torch: its result is an input of the program, and Torch's autograd goes on from 
 The `Record` holds no values, so it is the key under which compiled programs are kept.
 """
 
-from .record import Record, Unrecordable
+from .record import Record, Unrecordable, is_users
 from .recording import Recording, Replayed, record
+from .watching import refuse_nesting
 
-__all__ = ["Record", "Recording", "Replayed", "Unrecordable", "record"]
+__all__ = [
+    "Record",
+    "Recording",
+    "Replayed",
+    "Unrecordable",
+    "is_users",
+    "record",
+    "refuse_nesting",
+]

@@ -7,13 +7,13 @@ a backward pass changed from outside.
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...._bridge import Program
+from ...._compile.unstable import eval_context
 from .._tensors import is_inexact, to_numpy
 from .record import Record, Unrecordable
 from .replay import replay
@@ -48,11 +48,11 @@ def check(
         retain_graph=True,
         materialize_grads=True,
     )
-    wide = any(spec.wide for spec in record.specs())
+    wide = record.wide
     program = Program(lambda *sources: replay(record, sources, numbers), wide)
     n, pull = len(record.sources), program.vjp(wrt, used).fn
     both = lambda *xs: [*program.fn(*xs[:n]), *(pull(*xs) if used else ())]
-    with jax.core.eval_context():
+    with eval_context():
         found = Program(both, wide)(*map(to_numpy, [*inputs, *tensors, *cotangents]))
     # Rounding, with the kinks that it moves, stays far below the cube root of itself.
     inexact = [spec.dtype for spec in record.specs() if spec.inexact]

@@ -1,7 +1,9 @@
 """What a Torch function computes, as data that holds no values."""
 
 import dataclasses
+import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from ...._bridge import Spec
@@ -9,6 +11,17 @@ from ...._bridge import Spec
 
 class Unrecordable(Exception):
     """A recording cannot vouch for the function. The message goes on from "it"."""
+
+    def place(self) -> str:
+        """The user's line at which it was raised, if any, to follow the message."""
+        lines = [x for x in traceback.walk_tb(self.__traceback__) if is_users(x[0])]
+        return f" ({lines[-1][0].f_code.co_filename}:{lines[-1][1]})" if lines else ""
+
+
+def is_users(frame: FrameType) -> bool:
+    """Whether `frame` runs code that is not the plumbing of a solve."""
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package not in ("implicit_ad", "torch", "jax", "equinox", "contextlib")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -56,6 +69,11 @@ class Record:
     sources: tuple[Spec, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Slot, ...]
+
+    @property
+    def wide(self) -> bool:
+        """Whether JAX needs x64 for it."""
+        return any(spec.wide for spec in self.specs())
 
     def specs(self) -> set[Spec]:
         """The spec of every value."""

@@ -9,7 +9,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 from torch import Tensor
 
 from ...._bridge import Cache, Outline, flatten
@@ -24,7 +23,7 @@ from .graph import Extract
 from .record import Record, Unrecordable
 from .replay import replay
 from .tape import Tape
-from .watching import Watch, refuse_nesting
+from .watching import Watch
 
 _checked: Cache[None] = Cache(256)
 
@@ -54,7 +53,7 @@ class Recording:
         inputs: The tensors that it was given.
         outputs: Those that it returned, in `outline`.
         foreign: Those that it read from outside.
-        draws: For each random generator that it used, the state before.
+        draw: The random generators that it used, as they were before.
     """
 
     extract: Extract
@@ -62,15 +61,18 @@ class Recording:
     outputs: list[Tensor]
     outline: Outline
     foreign: list[Tensor]
-    draws: list[Draw]
+    draw: Draw
+
+    def result_shape(self) -> Any:
+        """The function's result, with a `jax.ShapeDtypeStruct` for each tensor."""
+        return self.outline.unflatten(spec.struct() for spec in specs_of(self.outputs))
 
     def replayed(self) -> Replayed:
         record, tensors, numbers = self.extract
         device = common_device(self.inputs)
         tensors = [t if t.device == device else t.to(device) for t in tensors]
-        shapes = [jax.ShapeDtypeStruct(*spec) for spec in specs_of(self.outputs)]
-        wide = np.int64(0) if any(spec.wide for spec in record.specs()) else None
-        return Replayed(tensors, numbers, self.outline.unflatten(shapes), wide, record)
+        wide = np.int64(0) if record.wide else None
+        return Replayed(tensors, numbers, self.result_shape(), wide, record)
 
 
 def record(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Recording:
@@ -82,7 +84,6 @@ def record(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Recording:
     Raises:
         Unrecordable: If the record might not be `fn`. What `fn` raises is raised too.
     """
-    refuse_nesting()
     tensors, outline = split(inputs)
     if not all(map(is_plain, tensors)):
         raise Unrecordable("is given a subclass of Tensor")
@@ -94,9 +95,7 @@ def record(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Recording:
         first = _call(call, point, surroundings)
 
         def compare() -> None:
-            with contextlib.ExitStack() as stack:
-                for draw in first.draws:
-                    stack.enter_context(draw.repeated())
+            with first.draw.repeated():
                 try:
                     second = _call(call, nearby(point), surroundings)
                 except Unrecordable:
@@ -107,7 +106,8 @@ def record(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Recording:
             plain = [surroundings.plain(t) for t in read]
             check(record, plain, numbers, second.inputs, second.outputs)
 
-        _checked.get(first.extract.record, compare)
+        with first.draw.undone_by_failure():
+            _checked.get(first.extract.record, compare)
         return first
 
     return _unstable.in_default_modes(checked)
@@ -135,11 +135,10 @@ def _call(
 
     # Under a transform, Torch's own work on a closed-over tensor would go untransformed.
     swap = Swap(stand_in, copies) if surroundings.unusual else None
-    with quiet(True), surroundings.device(), watch.active():
-        with swap or contextlib.nullcontext():
-            result = plain_containers(fn(*copies))
-        outputs, outline = split(result)
-        outputs = swap.swap(outputs) if swap else outputs
-    extract = watch.tape.finish(outputs)
-    draws = list(watch.draws.values())
-    return Recording(extract, inputs, outputs, outline, watch.tape.foreign, draws)
+    with watch.draw.undone_by_failure():
+        with quiet(True), surroundings.device(), watch.active():
+            with swap or contextlib.nullcontext():
+                outputs, outline = split(plain_containers(fn(*copies)))
+            outputs = swap.swap(outputs) if swap else outputs
+        extract = watch.tape.finish(outputs)
+    return Recording(extract, inputs, outputs, outline, watch.tape.foreign, watch.draw)

@@ -39,17 +39,17 @@ class Watch:
     """While `active`, operations run on `tape`.
 
     Attributes:
-        draws: The state of each random generator before the call used it.
+        draw: The random generators that the call used, as they were before.
     """
 
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
-        self.draws: dict[Generator, Draw] = {}
-        self._refusal: Unrecordable | None = None
+        self.draw = Draw([])
+        self._refusal: str | None = None
 
     def refuse(self, reason: str) -> Unrecordable:
         """An error to raise. It is raised again at the end, in case it is caught."""
-        self._refusal = self._refusal or Unrecordable(reason)
+        self._refusal = self._refusal or reason
         return Unrecordable(reason)
 
     @contextlib.contextmanager
@@ -65,11 +65,15 @@ class Watch:
             hook = torch.nn.modules.module.register_module_forward_pre_hook
             with hook(before_module), _Functions(self), _Operations(self):
                 yield
+        except Unrecordable:
+            raise
+        except Exception:
+            if self._refusal is None:
+                raise
         finally:
             _running.watch = outer
-            if refusal := self._refusal:
-                self._refusal = None  # its traceback will hold this frame
-                raise Unrecordable(*refusal.args) from None
+        if self._refusal is not None:
+            raise Unrecordable(self._refusal)
 
 
 def refuse_nesting() -> None:
@@ -119,6 +123,4 @@ class _Operations(DispatchMode):
             found += (
                 default_generators(device) if isinstance(device, torch.device) else []
             )
-        for generator in found:
-            if generator not in self._watch.draws:
-                self._watch.draws[generator] = Draw([generator])
+        self._watch.draw.include(found)

@@ -4,9 +4,12 @@ Each formula gives the change in `y`, from the field `f` and the slope `k1 = f(t
 serves tensors and JAX arrays alike.
 """
 
+import dataclasses
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
 
 import implicit_ad as iad
 
@@ -45,17 +48,40 @@ FORMULAS = {
 }
 
 
+def is_cubic(options: dict[str, Any]) -> bool:
+    if (interp := options.get("interp", "linear")) not in ("linear", "cubic"):
+        raise ValueError(f'`interp` must be "linear" or "cubic", but is {interp!r}.')
+    return interp == "cubic"
+
+
+def chord(y: Any, change: Any, theta: Any) -> Any:
+    return y + theta * change
+
+
+def hermite(y: Any, change: Any, first: Any, last: Any, theta: Any) -> Any:
+    """The cubic whose slopes in `theta` are `first` and `last` at its ends."""
+    bend = (1 - theta) * (first - change) + theta * (change - last)
+    return chord(y, change, theta) + theta * (1 - theta) * bend
+
+
 class FixedStepper(iad.AbstractStepper):
     """The same formulas in our loop, which can locate an event."""
 
     method: str = "euler"
+    cubic: bool = False
+    perturb: bool = False
     order: ClassVar[int] = 1  # only an adaptive controller reads it
 
     def step(self, equation: Any, t: Any, y: Any, dt: Any, state: Any) -> iad.Step:
-        h = dt.astype(y.dtype)
-        change = FORMULAS[self.method](equation.field, t, y, h, equation.field(t, y))
-        return iad.Step(y + change, None, jax.tree_util.Partial(_chord, y, change))
-
-
-def _chord(y: Any, change: Any, theta: Any) -> Any:
-    return y + theta * change
+        h, f = dt.astype(y.dtype), equation.field
+        if self.perturb:
+            a, b = (jax.lax.stop_gradient(x).astype(y.dtype) for x in (t, t + h))
+            inside = jnp.stack([jnp.nextafter(a, b), jnp.nextafter(b, a)]).astype(t.dtype)
+            f = dataclasses.replace(equation, window=(inside.min(), inside.max())).field
+        slope = f(t, y)
+        change = FORMULAS[self.method](f, t, y, h, slope)
+        curve = Partial(chord, y, change)
+        if self.cubic:
+            last = equation.field(t + h, y + change)
+            curve = Partial(hermite, y, change, h * slope, h * last)
+        return iad.Step(y + change, None, curve)
