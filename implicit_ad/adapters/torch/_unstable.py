@@ -218,3 +218,8 @@ def draws_random_numbers(fn: Callable[[], Any]) -> bool:
     with Watch():
         fn()
     return any(seen)
+
+
+def decomposition_of(op: Any) -> Callable[..., Any]:
+    """Torch's own function that computes `op` from simpler operations."""
+    return torch._decomp.decomposition_table[op]
