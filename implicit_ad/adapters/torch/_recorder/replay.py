@@ -8,13 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from ...._bridge import Spec, flatten, is_array
+from ...._bridge import Cache, Spec, flatten, is_array
 from .._tensors import numpy_dtype, to_numpy, torch_dtype
 from .._unstable import in_default_modes
 from . import operations
+from .graph import Extract
+from .operations.arguments import is_tensor
+from .operations.views import written
 from .record import Number, Record, Slot, Step, Unrecordable, nested
 from .tape import Tape
 from .watching import Watch
+
+_decompositions: Cache[Extract] = Cache(256)
 
 
 def replay(record: Record, sources: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
@@ -25,6 +30,9 @@ def replay(record: Record, sources: Sequence[Any], numbers: Sequence[Any]) -> li
     def read(x: Any) -> Any:
         if type(x) is Slot:
             value = values[x.index][x.position]
+            if value is None:
+                op = record.steps[x.index - len(record.sources)].op
+                raise Unrecordable(f"reads a result of {op} that has no translation")
             return value if x.flows else jax.lax.stop_gradient(value)
         if type(x) is Number:
             return numbers[x.index]
@@ -54,7 +62,6 @@ def _apply(step: Step, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     results = result if isinstance(result, tuple | list) else [result]
     found = []
     for value, spec in zip(results, step.specs, strict=True):
-        # A rule gives `None` for a result that only another of Torch's kernels reads.
         if value is not None and spec is not None:
             if jnp.shape(value) != spec.shape:
                 raise Unrecordable(f"gets a shape from {step.op} that JAX does not")
@@ -64,42 +71,44 @@ def _apply(step: Step, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 
 def _write(step: Step, args: Any, kwargs: dict[str, Any], part: jax.Array) -> jax.Array:
-    """A view only selects entries, so its transpose puts them back in their places."""
     whole, *rest = args
-    kind = np.dtype(np.int32) if whole.dtype == bool else whole.dtype
     if part.dtype != whole.dtype:
         raise Unrecordable(f"writes through {step.op}, which changes the dtype")
+    unfolds = operations.name_of(step.op) == "unfold"
+    if part.size > whole.size or (unfolds and rest[1] > rest[2]):
+        raise Unrecordable(f"writes through {step.op}, whose entries share memory")
     view = lambda x: operations.rule(step.op)(step.specs, x, *rest, **kwargs)
-    chosen = lambda x: jax.tree.leaves(view(x))[step.position]
-    put = jax.linear_transpose(chosen, jax.ShapeDtypeStruct(whole.shape, kind))
-    (placed,) = put(part.astype(kind))
-    if part.size != whole.size:
-        placed = jnp.where(put(jnp.ones(part.shape, kind))[0] != 0, placed, whole)
-    return placed.astype(whole.dtype)
+    return written(lambda x: jax.tree.leaves(view(x))[step.position], whole, part)
 
 
 def _decomposed(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """Record Torch's own account of `op` in simpler operations, and replay that."""
     arrays, outline = flatten((args, kwargs), is_array)
-    args, kwargs = outline.unflatten(inputs := [_placeholder(x) for x in arrays])
-    args, kwargs = jax.tree.map(_as_torch, (args, kwargs))
-    watch = Watch(Tape(inputs))
-    with watch.active():
-        result = operations.decomposition(op)(*args, **kwargs)
-    results = result if isinstance(result, tuple | list) else [result]
-    found = watch.tape.finish([y for y in results if y is not None])
-    sources = [*arrays, *map(to_numpy, found.tensors)]
-    outputs = iter(replay(found.record, sources, found.numbers))
-    return [None if y is None else next(outputs) for y in results]
+    if not all(map(is_tensor, arrays)):
+        raise Unrecordable(f"gives {op} a number that changes")
+
+    def decompose() -> Extract:
+        args, kwargs = outline.unflatten(inputs := [_placeholder(x) for x in arrays])
+        args, kwargs = _as_torch(args), {k: _as_torch(x) for k, x in kwargs.items()}
+        watch = Watch(Tape(inputs))
+        with watch.active():
+            result = operations.decomposition(op)(*args, **kwargs)
+        return watch.tape.finish(jax.tree.leaves(result))
+
+    key = op, outline.key(), tuple(Spec(x.shape, x.dtype) for x in arrays)
+    record, tensors, numbers = _decompositions.get(key, decompose)
+    return replay(record, [*arrays, *map(to_numpy, tensors)], numbers)
 
 
 def _as_torch(x: Any) -> Any:
+    if isinstance(x, tuple):
+        return list(map(_as_torch, x))
     return torch_dtype(x) if isinstance(x, np.dtype) else x
 
 
 def _placeholder(array: Any) -> torch.Tensor:
     # Without x64, JAX holds Torch's indices in 32 bits, which its kernels refuse.
     dtype = torch.int64 if array.dtype == np.int32 else torch_dtype(array.dtype)
-    tensor = torch.zeros(array.shape, dtype=dtype)
+    tensor = torch.zeros(array.shape, dtype=dtype, device="cpu")
     inexact = tensor.is_floating_point() or tensor.is_complex()
     return tensor.requires_grad_(inexact).clone()

@@ -3,7 +3,8 @@
 A rule is `rule(specs, *args, **kwargs)`: the specs of Torch's results, and then the
 operation's own arguments, with arrays for tensors and NumPy's dtypes for Torch's. One
 rule serves every overload of a name, and its in-place form. Its results are cast to
-`specs`. It raises `Unrecordable` for arguments that it cannot honour.
+`specs`. It raises `Unrecordable` for arguments that it cannot honour, and gives `None`
+for a result that it cannot, which is an error only if something reads that result.
 """
 
 import functools
@@ -13,24 +14,34 @@ from typing import Any
 from . import (
     activations,
     convolutions,
+    factorisations,
+    fourier,
+    indexing,
+    losses,
     normalisations,
     pointwise,
+    pooling,
     products,
     reductions,
     views,
 )
 from .arguments import Rule
+from .decompositions import DECOMPOSITIONS
 
-_TABLES = (
-    activations,
-    convolutions,
-    normalisations,
-    pointwise,
-    products,
-    reductions,
-    views,
-)
-RULES: dict[str, Rule] = {k: v for table in _TABLES for k, v in table.RULES.items()}
+RULES: dict[str, Rule] = {
+    **activations.RULES,
+    **convolutions.RULES,
+    **factorisations.RULES,
+    **fourier.RULES,
+    **indexing.RULES,
+    **losses.RULES,
+    **normalisations.RULES,
+    **pointwise.RULES,
+    **pooling.RULES,
+    **products.RULES,
+    **reductions.RULES,
+    **views.RULES,
+}
 
 
 @functools.cache
@@ -48,9 +59,9 @@ def rule(op: Any) -> Any:
 
 def decomposition(op: Any) -> Callable[..., Any]:
     """Torch's function that computes `op`, not in place, from simpler operations."""
-    raise NotImplementedError
+    return DECOMPOSITIONS[name_of(op)]
 
 
 def knows(op: Any) -> bool:
     """Whether `op` has a rule or a decomposition."""
-    return name_of(op) in RULES
+    return name_of(op) in RULES or name_of(op) in DECOMPOSITIONS

@@ -48,12 +48,12 @@ def _elu(x: Array, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Arra
 def _elu_backward(
     g: Array, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Array
 ) -> Array:
-    above = x > 0
+    negative = jnp.where(x < 0, x, 0)  # Torch's second derivative at zero is zero
     if is_result:
-        below = x + alpha * scale
+        below = negative + alpha * scale
     else:
-        below = times(alpha * scale, jnp.exp(times(input_scale, jnp.where(above, 0, x))))
-    return g * jnp.where(above, scale, times(input_scale, below))
+        below = times(alpha * scale, jnp.exp(times(input_scale, negative)))
+    return g * jnp.where(x > 0, scale, times(input_scale, below))
 
 
 def _gelu(x: Array, approximate: str = "none") -> Array:
@@ -134,7 +134,7 @@ _FORWARD = {
     "threshold": lambda x, limit, value: jnp.where(x <= limit, value, x),
     "softshrink": _softshrink,
     "hardshrink": lambda x, size=0.5: _outside(size, x, x),
-    "log_sigmoid_forward": lambda x: (jax.nn.log_sigmoid(x), None),
+    "log_sigmoid_forward": lambda x: (jax.nn.log_sigmoid(x), jnp.zeros_like(x)),
     "_softmax": _softmax,
     "_safe_softmax": safe_softmax,
     "_log_softmax": lambda x, dim, _: jax.nn.log_softmax(x, axes_of(x, dim)),

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy import special
 
-from ..record import Unrecordable
 from .arguments import (
     Rule,
     cast,
@@ -105,6 +105,11 @@ def _logit(x: Array, eps: Any = None) -> Array:
     return special.logit(x if eps is None else _clamp(x, eps, 1 - eps))
 
 
+# JAX's own goes through `abs`, and so has a slope at zero.
+_i0 = jax.custom_jvp(special.i0)
+_i0.defjvps(lambda dx, _, x: dx * special.i1(x))
+
+
 def _nan_to_num(x: Array, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Any:
     nan = 0.0 if nan is None else nan
     return jnp.nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
@@ -128,17 +133,6 @@ def _fill(specs: Any, x: Array, value: Any = 0, non_blocking: bool = False) -> A
 
 def _to_copy(specs: Any, x: Array, **options: Any) -> Array:
     return cast(x, specs[0].dtype)
-
-
-def _real(fn: Callable[..., Array]) -> Callable[..., Array]:
-    """For a function whose complex branch cuts or derivatives are not Torch's."""
-
-    def checked(*xs: Any) -> Array:
-        if any(map(jnp.iscomplexobj, xs)):
-            raise Unrecordable(f"takes {fn.__name__} of a complex tensor")
-        return fn(*xs)
-
-    return checked
 
 
 def _to_real(fn: Callable[[Array], Array]) -> Rule:
@@ -180,8 +174,8 @@ _ARITHMETIC = {
     "copysign": lambda a, b: jnp.where(jnp.signbit(b), -1, 1) * absolute(a),
     "heaviside": lambda x, at_zero: jnp.where(x == 0, at_zero, x > 0),
     "hypot": jnp.hypot,
-    "logaddexp": _real(jnp.logaddexp),
-    "logaddexp2": _real(jnp.logaddexp2),
+    "logaddexp": jnp.logaddexp,
+    "logaddexp2": jnp.logaddexp2,
     "conj_physical": jnp.conj,
     "_conj_physical": jnp.conj,
 }
@@ -192,7 +186,8 @@ _SPECIAL = {
     "lgamma": lax.lgamma,
     "digamma": lax.digamma,
     "logit": _logit,
-    "i0": special.i0,
+    "polygamma": lambda n, x: lax.polygamma(cast(n, x.dtype), x),
+    "i0": _i0,
     "special_i0e": special.i0e,
     "special_i1": special.i1,
     "special_i1e": special.i1e,

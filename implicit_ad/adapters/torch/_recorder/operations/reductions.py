@@ -77,7 +77,7 @@ def _vector_norm(
     dtype: Any = None,
 ) -> Array:
     x = cast(x, working(x.dtype if dtype is None else dtype))
-    return norm(x, order, axes_of(x, dim)).reshape(specs[0].shape)
+    return norm(x, 2 if order is None else order, axes_of(x, dim)).reshape(specs[0].shape)
 
 
 def _position(find: Callable[..., Array]) -> Rule:
@@ -145,6 +145,7 @@ RULES: dict[str, Rule] = {
     "var_mean": _moments(root=False, with_mean=True),
     "std_mean": _moments(root=True, with_mean=True),
     "linalg_vector_norm": _vector_norm,
+    "norm": _vector_norm,
     "max": _extreme(jnp.max, jnp.argmax),
     "min": _extreme(jnp.min, jnp.argmin),
     "argmax": _position(jnp.argmax),

@@ -1,9 +1,11 @@
 """Views, and the operations that only move entries: joining, padding and reordering."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import jax.scipy.linalg
 import numpy as np
 from jax import Array, lax
 
@@ -117,6 +119,20 @@ def _flip(x: Array, dims: Sequence[int]) -> Array:
     return lax.rev(x, axes_of(x, dims)) if dims else x
 
 
+def _pixel_shuffle(x: Array, r: int) -> Array:
+    *batch, c, h, w = x.shape
+    blocks = x.reshape(math.prod(batch), c // r**2, r, r, h, w)
+    return blocks.transpose(0, 1, 4, 2, 5, 3).reshape(*batch, c // r**2, h * r, w * r)
+
+
+def _pixel_unshuffle(specs: Any, x: Array, r: int) -> Array:
+    return transposed(lambda y: _pixel_shuffle(y, r), specs[0].shape, x)
+
+
+def _block_diag(specs: Any, xs: Sequence[Array]) -> Array:
+    return jax.scipy.linalg.block_diag(*(cast(x, specs[0].dtype) for x in xs))
+
+
 def _widths(x: Array, pad: Sequence[int]) -> list[tuple[int, int]]:
     """Torch lists the last axis first."""
     pairs = list(zip(pad[::2], pad[1::2], strict=True))
@@ -139,7 +155,7 @@ def _pad_backward(mode: str) -> Callable[..., Array]:
     return lambda g, x, pad: transposed(lambda x: _pad(mode)(x, pad), x.shape, g)
 
 
-_SAME = "alias detach lift_fresh"
+_SAME = "alias detach"
 _RESHAPES = "view _unsafe_view _reshape_alias squeeze unsqueeze"
 _SPLITS = "split split_with_sizes unsafe_split unsafe_split_with_sizes"
 _PADS = {
@@ -156,6 +172,7 @@ _MOVES = {
     "t": jnp.transpose,
     "transpose": _transpose,
     "permute": jnp.transpose,
+    "diagonal_copy": _diagonal,
     "unbind": _unbind,
     "unfold": unfold,
     "_conj": jnp.conj,
@@ -166,6 +183,8 @@ _MOVES = {
     "repeat": jnp.tile,
     "roll": _roll,
     "flip": _flip,
+    "rot90": jnp.rot90,
+    "pixel_shuffle": _pixel_shuffle,
     "tril": jnp.tril,
     "triu": jnp.triu,
 }
@@ -179,6 +198,8 @@ RULES: dict[str, Rule] = {
     "unfold_backward": _backward(unfold),
     "expand": lambda specs, x, *args, **kwargs: jnp.broadcast_to(x, specs[0].shape),
     "diag_embed": _diag_embed,
+    "pixel_unshuffle": _pixel_unshuffle,
+    "block_diag": _block_diag,
     "cat": _cat,
     "stack": _stack,
 }

@@ -1,0 +1,117 @@
+"""Linear solves, and the factorisations and functions of matrices.
+
+Where Torch raises for a singular or indefinite matrix, the result is not finite. LAPACK's
+`info` is not given. Nor are eigenvectors and singular vectors, whose signs differ between
+one LAPACK and another, nor the LU factors that a solve or a determinant keeps, which are
+those of the matrix or of its transpose, according to its strides.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import jax.scipy.linalg
+from jax import Array, lax
+
+from .arguments import Rule, each, plain
+from .products import matmul
+
+
+def _adjoint(a: Array) -> Array:
+    return a.mT.conj()
+
+
+def _batched(*matrices: Array) -> list[Array]:
+    batch = jnp.broadcast_shapes(*(a.shape[:-2] for a in matrices))
+    return [jnp.broadcast_to(a, batch + a.shape[-2:]) for a in matrices]
+
+
+def _with_value(a: Array, value: Array) -> Array:
+    """`value`, with the derivative of `a`."""
+    return lax.stop_gradient(value) + (a - lax.stop_gradient(a))
+
+
+def _hermitian(a: Array, upper: bool) -> Array:
+    """Torch reads one triangle, but shares the gradient between both."""
+    lower = jnp.tri(a.shape[-1], dtype=bool)
+    mirrored = jnp.where(lower.T if upper else lower, a, _adjoint(a))
+    return _with_value((a + _adjoint(a)) / 2, mirrored)
+
+
+def _lu_factor(a: Array, pivot: bool = True, check_errors: bool = False) -> Any:
+    factors, pivots, _ = lax.linalg.lu(a)
+    return (factors, pivots + 1, None) if pivot else (None, None, None)
+
+
+def _solve(a: Array, b: Array, left: bool = True, check_errors: bool = False) -> Any:
+    if b.ndim == 1 or b.shape == a.shape[:-1]:
+        x = jnp.linalg.solve(a if left else a.mT, b[..., None])[..., 0]
+    else:
+        x = jnp.linalg.solve(a, b) if left else jnp.linalg.solve(a.mT, b.mT).mT
+    return x, None, None, None
+
+
+def _lu_solve(
+    factors: Array, pivots: Array, b: Array, left: bool = True, adjoint: bool = False
+) -> Array:
+    if not left:
+        return _adjoint(_lu_solve(factors, pivots, _adjoint(b), True, not adjoint))
+    solve = lambda a, p, b: jax.scipy.linalg.lu_solve((a, p - 1), b, 2 * adjoint)
+    return jnp.vectorize(solve, signature="(n,n),(n),(n,k)->(n,k)")(factors, pivots, b)
+
+
+def _triangular(
+    a: Array, b: Array, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Array:
+    return lax.linalg.triangular_solve(
+        *_batched(a, b), left_side=left, lower=not upper, unit_diagonal=unitriangular
+    )
+
+
+def _triangular_solve(
+    b: Array, a: Array, upper: bool = True, transpose: bool = False, unit: bool = False
+) -> Any:
+    return _triangular(a.mT if transpose else a, b, upper != transpose, True, unit), None
+
+
+def _cholesky(a: Array, upper: bool = False, check_errors: bool = False) -> Any:
+    factor = lax.linalg.cholesky(_hermitian(a, upper), symmetrize_input=False)
+    return _adjoint(factor) if upper else factor, None
+
+
+def _cholesky_solve(b: Array, factor: Array, upper: bool = False) -> Array:
+    """Torch reads one triangle of the factor, but gives all of it a gradient."""
+    lower, b = _batched(_adjoint(factor) if upper else factor, b)
+    lower = _with_value(lower, jnp.tril(lower))
+    product = lambda x: matmul(lower, matmul(_adjoint(lower), x))
+    solve = lambda _, b: _triangular(_adjoint(lower), _triangular(lower, b, False), True)
+    transposed = lambda _, b: solve(_, b.conj()).conj()
+    return lax.custom_linear_solve(product, b, solve, transposed)
+
+
+def _cholesky_inverse(factor: Array, upper: bool = False) -> Array:
+    return _cholesky_solve(jnp.eye(factor.shape[-1], dtype=factor.dtype), factor, upper)
+
+
+def _eigh(a: Array, triangle: str = "L", compute_v: bool = True) -> Any:
+    a = _hermitian(a, triangle.upper() == "U")
+    return jnp.linalg.eigvalsh(a, symmetrize_input=False), None
+
+
+_ALGEBRA = {
+    "_linalg_check_errors": lambda *args, **kwargs: (),
+    "_linalg_solve_ex": _solve,
+    "linalg_lu_factor_ex": _lu_factor,
+    "linalg_lu_solve": _lu_solve,
+    "linalg_inv_ex": lambda a, check_errors=False: (jnp.linalg.inv(a), None),
+    "linalg_solve_triangular": _triangular,
+    "triangular_solve": _triangular_solve,
+    "linalg_cholesky_ex": _cholesky,
+    "cholesky_solve": _cholesky_solve,
+    "cholesky_inverse": _cholesky_inverse,
+    "_linalg_det": lambda a: (jnp.linalg.det(a), None, None),
+    "_linalg_slogdet": lambda a: (*jnp.linalg.slogdet(a), None, None),
+    "_linalg_eigh": _eigh,
+    "_linalg_svd": lambda a, *args, **kwargs: (None, jnp.linalg.svdvals(a), None),
+    "linalg_matrix_exp": jax.scipy.linalg.expm,
+}
+RULES: dict[str, Rule] = each(plain, _ALGEBRA)
