@@ -1,74 +1,102 @@
-"""The gradient of a deep equilibrium layer from Torch, beside TorchDEQ.
+"""The gradient of deep equilibrium layers written in Torch, beside TorchDEQ.
 
-python benchmarks/torch_equilibrium.py
+    python benchmarks/torch_equilibrium.py [dense] [convolutional]
+
+Each side runs at its loosest tolerance whose gradient error is at most 1e-3.
 """
 
-import jax.numpy as jnp
+import copy
+import sys
+
 import numpy as np
 import torch
 from comparison import compare, relative_error
+from torch import nn
 from torchdeq import get_deq
 
 import implicit_ad as iad
-from implicit_ad.adapters.torch import fixed_point, to_torch
+from implicit_ad.adapters.torch import fixed_point
 
-BATCH, WIDTH, MAX_ERROR = 128, 256, 1e-3
-
-rng = np.random.default_rng(0)
-basis, _ = np.linalg.qr(rng.normal(size=(WIDTH, WIDTH)))
-W = torch.tensor(basis * np.linspace(-0.98, 0.98, WIDTH) @ basis.T)
-X = torch.tensor(0.03 * rng.normal(size=(BATCH, WIDTH)))
+MAX_ERROR = 1e-3
+TOLERANCES = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6)
 
 
-def gradient(solve, dtype=torch.float32):
-    w, x = W.to(dtype).requires_grad_(), X.to(dtype)
-    return lambda: torch.autograd.grad(solve(w, x).square().sum(), w)[0].numpy()
+class Dense(nn.Module):
+    title = "Equilibrium layer from Torch, 128 × 256"
+
+    def __init__(self):
+        super().__init__()
+        rng = np.random.default_rng(0)
+        basis, _ = np.linalg.qr(rng.normal(size=(256, 256)))
+        w = basis * np.linspace(-0.98, 0.98, 256) @ basis.T
+        self.w = nn.Parameter(torch.tensor(w).float())
+        self.register_buffer("x", torch.tensor(0.03 * rng.normal(size=(128, 256))).float())
+
+    def forward(self, z):
+        return torch.tanh(z @ self.w + self.x)
 
 
-def unrolled(w, x):
-    z = torch.zeros_like(x)
-    for _ in range(600):
-        z = torch.tanh(z @ w + x)
+class Convolutional(nn.Module):
+    title = "Convolutional equilibrium layer from Torch"
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.convolution = nn.Conv2d(32, 32, 3, padding=1)
+        self.register_buffer("x", 0.3 * torch.randn(16, 32, 16, 16))
+
+    def forward(self, z):
+        return torch.tanh(1.4 * self.convolution(z) + self.x)
+
+
+def gradient(layer, solve):
+    def run():
+        loss = solve(layer, torch.zeros_like(layer.x)).square().sum()
+        return nn.utils.parameters_to_vector(
+            torch.autograd.grad(loss, list(layer.parameters()))
+        ).numpy()
+
+    return run
+
+
+def unrolled(layer, z):
+    for _ in range(600 if isinstance(layer, Dense) else 100):
+        z = layer(z)
     return z
 
 
-@to_torch
-def in_jax(w, x):
-    return iad.fixed_point(lambda z, _: jnp.tanh(z @ w + x), jnp.zeros_like(x)).value
+def ours(tolerance=None):
+    options = {"solver": iad.Anderson(50 * tolerance, linear_solver=iad.Krylov(tolerance))} if tolerance else {}
+    return lambda layer, z: fixed_point(lambda z, _: layer(z), z, **options).value
 
 
-def in_torch(w, x):
-    return fixed_point(lambda z, _: torch.tanh(z @ w + x), torch.zeros_like(x)).value
+def torchdeq(solver):
+    def at(tolerance):
+        limits = {"f_max_iter": 500, "b_max_iter": 500, "stop_mode": "rel"}
+        solvers = {"f_solver": solver, "b_solver": solver}
+        deq = get_deq(ift=True, f_tol=tolerance, b_tol=tolerance, **limits, **solvers)
+        return lambda layer, z: deq(layer, z)[0][-1]
+
+    return at
 
 
-def torchdeq(solver, tolerance):
-    limits = {"f_max_iter": 500, "b_max_iter": 500, "stop_mode": "rel"}
-    choices = {
-        "f_solver": solver,
-        "b_solver": solver,
-        "f_tol": tolerance,
-        "b_tol": tolerance,
-    }
-    deq = get_deq(ift=True, **limits, **choices)
-    layer = lambda w, x: deq(lambda z: torch.tanh(z @ w + x), torch.zeros_like(x))[0][-1]
-    return gradient(layer)
+def race(layer):
+    exact = gradient(copy.deepcopy(layer).double(), unrolled)()
 
+    def loosest(at):
+        for tolerance in TOLERANCES:
+            run = gradient(layer, at(tolerance))
+            if relative_error(run(), exact) <= MAX_ERROR:
+                break
+        return tolerance, run
 
-def loosest(solver, exact):
-    """TorchDEQ at the loosest tolerance whose gradient is accurate enough."""
-    for tolerance in (1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6):
-        run = torchdeq(solver, tolerance)
-        if relative_error(run(), exact) <= MAX_ERROR:
-            break
-    return f"TorchDEQ {solver}, tolerance {tolerance:.0e}", run
-
-
-def main():
-    exact = gradient(unrolled, torch.float64)()
-    runs = {"ours": gradient(in_jax), "ours, Torch function": gradient(in_torch)}
-    runs |= dict(loosest(solver, exact) for solver in ("fixed_point_iter", "anderson"))
-    compare(f"Equilibrium layer from Torch, {BATCH} × {WIDTH}", runs, exact, rounds=21)
+    runs = {"ours": loosest(ours)[1], "ours, with no settings": gradient(layer, ours())}
+    for solver in ("fixed_point_iter", "anderson"):
+        tolerance, run = loosest(torchdeq(solver))
+        runs[f"TorchDEQ {solver}, tolerance {tolerance:.0e}"] = run
+    compare(layer.title, runs, exact, rounds=11)
 
 
 if __name__ == "__main__":
-    main()
+    for name in sys.argv[1:] or ["dense", "convolutional"]:
+        race({"dense": Dense, "convolutional": Convolutional}[name]())

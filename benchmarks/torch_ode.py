@@ -1,10 +1,9 @@
-"""ODE gradients from Torch, with a JAX field and a Torch field, beside torchdiffeq.
+"""A stiff gradient from Torch, with a JAX field and a Torch field, beside torchdiffeq.
 
-python benchmarks/torch_ode.py [stiff] [neural]
+python benchmarks/torch_ode.py
 """
 
 import functools
-import sys
 
 import jax.numpy as jnp
 import torch
@@ -49,44 +48,16 @@ def stiff():
 
         return gradient(loss, log_k)
 
+    called_back = functools.partial(odeint, compiled=False)
     runs = {
-        "ours": in_jax(1e-6),
-        "ours, Torch field": in_torch(odeint, "rodas5p", 1e-6),
+        "ours": in_torch(odeint, "rodas5p", 1e-6),
+        "ours, JAX field": in_jax(1e-6),
+        "ours, called back": in_torch(called_back, "rodas5p", 1e-6),
         "torchdiffeq dopri5": in_torch(torchdiffeq.odeint, "dopri5", 1e-6),
     }
     title = "ROBER to t = 2, from Torch"
     compare(title, runs, in_jax(1e-12)(), rounds=3)
 
 
-def neural():
-    torch.manual_seed(0)
-    t = torch.tensor([0.0, 2.0], dtype=torch.float64)
-    y0 = torch.randn(64, 16, dtype=torch.float64)
-    weights = (torch.randn(2, 16, 64, dtype=torch.float64) / 4).requires_grad_()
-    network = lambda tanh, y, w: tanh(y @ w[0]) @ w[1].T / 2
-
-    @to_torch
-    def in_jax(w, y0, t):
-        field = lambda t, y, w: network(jnp.tanh, y, w)
-        return iad.odeint(field, y0, t, w, solver=iad.Tsit5(1e-6, 1e-8)).value
-
-    def in_torch(solve, rtol):
-        def loss(w):
-            field = lambda t, y: network(torch.tanh, y, w)
-            return solve(field, y0, t, rtol=rtol, atol=rtol / 100)[-1].square().sum()
-
-        return gradient(loss, weights)
-
-    with_tolerance = functools.partial(in_torch, torchdiffeq.odeint)
-    runs = {
-        "ours": gradient(lambda w: in_jax(w, y0, t)[-1].square().sum(), weights),
-        "ours, Torch field": in_torch(odeint, 1e-6),
-        "torchdiffeq dopri5": with_tolerance(1e-7),
-    }
-    title = "Neural ODE, 64 × 16, from Torch"
-    compare(title, runs, with_tolerance(1e-12)(), rounds=9)
-
-
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["stiff", "neural"]:
-        {"stiff": stiff, "neural": neural}[name]()
+    stiff()

@@ -44,9 +44,19 @@ def newton(fn, y0, args):
 NEWTON = _nonlinear._export(newton)
 
 
+SETTINGS = {}
+pytestmark = pytest.mark.filterwarnings("ignore:The Torch function cannot be compiled")
+called_back = pytest.mark.parametrize("path", [False], indirect=True)
+
+
+@pytest.fixture(autouse=True, params=[None, False], ids=["default", "called back"])
+def path(request):
+    SETTINGS["compiled"] = request.param
+
+
 @eager
 def root_find(fn, y0, args=None):
-    return _nonlinear._solve(NEWTON, fn, y0, args, {})
+    return _nonlinear._solve(NEWTON, fn, y0, args, SETTINGS["compiled"], {})
 
 
 def leaf(value, dtype=torch.float64):
@@ -128,6 +138,7 @@ def test_a_loop_variable_is_read_as_it_was_during_the_solve():
     assert torch.autograd.grad(sum(roots), p)[0].item() == pytest.approx(1 / 4 + 5 / 13)
 
 
+@called_back
 def test_a_function_that_changed_before_backward_says_so():
     p, scale, constant = leaf(2.0), 1.0, ONE.clone()
     solve = lambda: root_find(lambda y, _: y - scale * constant * p, ONE).value
@@ -194,7 +205,7 @@ def test_sparse_constants_and_batch_norm_stay_in_torch():
 
 
 def test_dropout_keeps_one_mask_for_a_solve_and_its_gradient():
-    def masked(seed=None):
+    def masked():
         p = torch.ones(16, dtype=torch.float64, requires_grad=True)
         y = root_find(lambda y, _: y - torch.dropout(p, 0.5, True), p.detach()).value
         torch.rand(5)
@@ -204,7 +215,7 @@ def test_dropout_keeps_one_mask_for_a_solve_and_its_gradient():
     torch.manual_seed(0)
     first, second = masked(), masked()
     torch.manual_seed(0)
-    assert set(first) == {0, 2} and first != second and first == masked()
+    assert first == torch.dropout(torch.ones(16).double(), 0.5, True).tolist() != second
 
 
 def test_torchs_modes():

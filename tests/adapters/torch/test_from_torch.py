@@ -9,7 +9,20 @@ from numpy.testing import assert_allclose
 from torch.autograd.function import once_differentiable
 
 import implicit_ad as iad
-from implicit_ad.adapters.torch import from_torch, to_torch
+from implicit_ad.adapters import torch as adapter
+from implicit_ad.adapters.torch import to_torch
+
+SETTINGS = {}
+pytestmark = pytest.mark.filterwarnings("ignore:The Torch function cannot be compiled")
+
+
+@pytest.fixture(autouse=True, params=[None, False], ids=["default", "called back"])
+def path(request):
+    SETTINGS["compiled"] = request.param
+
+
+def from_torch(fn, **options):
+    return adapter.from_torch(fn, **options, **SETTINGS)
 
 
 def coupled(xp):

@@ -27,7 +27,7 @@ def test_torch_is_imported_only_by_its_adapter_which_names_the_extra():
 
 def test_private_parts_of_torch_are_used_in_one_module():
     private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]")
-    files = pathlib.Path(adapter.__file__).parent.glob("*.py")
+    files = pathlib.Path(adapter.__file__).parent.rglob("*.py")
     assert [f.name for f in files if private.search(f.read_text())] == ["_unstable.py"]
 
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from implicit_ad.adapters.torch import TorchModule
+from implicit_ad.adapters.torch import TorchModule, to_torch
 
 
 class Model(eqx.Module):
@@ -127,3 +127,27 @@ def test_distributed_data_parallel_averages_gradients(tmp_path):
     # Rank r has input r + 1, and both start from rank 0's weight.
     for rank in range(2):
         assert torch.load(tmp_path / f"{rank}.pt") == [(1.0, 5.0), (0.5, 2.5)]
+
+
+def test_a_model_that_holds_jax_functions_can_be_saved_whole(tmp_path):
+    model = torch.nn.Sequential(TorchModule(eqx.nn.MLP(2, 2, 4, 1, key=jax.random.key(0))))
+    model.finish = to_torch(lambda x: jnp.cumsum(x))
+    x = torch.tensor([1.0, -2.0], dtype=torch.float64)
+    torch.save(model, tmp_path / "model.pt")
+    loaded = torch.load(tmp_path / "model.pt", weights_only=False)
+    assert torch.equal(loaded.finish(loaded(x)), model(x).cumsum(0))
+
+
+def test_eval_switches_dropout_off_and_train_switches_it_back_on():
+    layer, x, key = TorchModule(eqx.nn.Dropout(0.5)), torch.ones(32), jax.random.key(0)
+    assert torch.equal(layer.eval()(x), x) and torch.equal(layer(x, key=key), x)
+    assert set(layer.train()(x, key=key).tolist()) == {0, 2}
+
+
+def test_to_equinox_has_copies_of_the_trained_weights():
+    layer = TorchModule(eqx.nn.Linear(2, 3, key=jax.random.key(0)))
+    with torch.no_grad():
+        layer.weight.fill_(2), layer.bias.zero_()
+        module = layer.to_equinox()
+        layer.weight.zero_()
+    assert isinstance(module, eqx.nn.Linear) and module(jnp.ones(2)).tolist() == [4] * 3

@@ -235,13 +235,13 @@ def test_a_layer_keeps_its_mass_as_a_buffer():
     ("solve", "options", "name"),
     [
         (odeint, {"method": "implicit_adams"}, "implicit_adams"),
-        (odeint, {"options": {"norm": max}}, "norm"),
+        (odeint, {"method": "rodas5p", "options": {"norm": max}}, "norm"),
         (odeint, {"method": "dopri5", "options": {"step_size": 0.1}}, "step_size"),
-        (odeint, {"method": "rk4", "options": {"perturb": True}}, "perturb"),
+        (odeint, {"method": "rk4", "options": {"max_step": 1}}, "max_step"),
         (odeint, {"method": "euler", "mass": 2.0}, "mass"),
         (odeint, {"method": "dopri5", "solver": iad.Tsit5()}, "solver"),
         (odeint, {"dense": True}, "dense"),
-        (odeint_adjoint, {"adjoint_options": {"norm": max}}, "norm"),
+        (odeint_adjoint, {"adjoint_options": {"jump_t": 1}}, "jump_t"),
         (odeint_adjoint, {"method": "rk4", "adjoint_method": "euler"}, "adjoint_method"),
     ],
 )

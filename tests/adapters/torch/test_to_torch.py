@@ -334,3 +334,24 @@ def test_two_threads_get_their_own_results_and_errors():
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         found = list(pool.map(work, values, timeout=60))
     assert found == ["negative" if v < 0 else 2 * v for v in values]
+
+
+def test_a_loops_integer_compiles_twice_and_never_overflows(compilations):
+    x, scaled = torch.ones(()), to_torch(lambda x, i: x * (2 * i + 1))
+    assert [scaled(x, i).item() for i in range(100)] == list(range(1, 200, 2))
+    assert len(compilations) == 2
+    with jax.enable_x64(False):
+        for fn in (lambda i: 10**i, lambda i: 2**-i, lambda i: 10**8 * i):
+            bridged = to_torch(lambda x, i, fn=fn: x * (1.0 * fn(i)))
+            found = [bridged(x, i).item() for i in (1, 2, 30)]
+            assert found == pytest.approx([fn(1), fn(2), fn(30)], rel=1e-6, abs=0)
+    assert [len(to_torch(jnp.zeros)(n)) for n in (1, 2)] == [1, 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_is_told_to_spawn():
+    double = to_torch(lambda x: 2 * x[0])
+    assert double([torch.ones(())]) == 2
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 60}
+    with pytest.raises(RuntimeError, match="spawn"):
+        list(torch.utils.data.DataLoader([torch.ones(())], collate_fn=double, **options))

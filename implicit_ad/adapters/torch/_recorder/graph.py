@@ -66,7 +66,9 @@ def extract(inputs: list[Source], calls: Sequence[Call], outputs: list[Use]) -> 
     need(outputs, True)
     for call in reversed(calls):
         if call in differentiated:
-            need(call.uses(), differentiated[call])
+            # What a comparison reads moves the time at which an ODE's field switches.
+            exact = not any(spec and spec.inexact for spec in call.specs)
+            need(call.uses(), differentiated[call] or exact)
     read = [x for x in differentiated if type(x) is Source and x not in inputs]
     kept = [call for call in calls if call in differentiated]
     indices = {node: i for i, node in enumerate([*inputs, *read, *kept])}

@@ -59,9 +59,17 @@ class _Entry:
     position: int = 0
 
     def is_source(self) -> bool:
-        """Whether the program must be given it, and cannot take it as a view. Autograd
-        keeps a history for each detached alias, and factories return such aliases."""
-        return not self.memory.live and (self.view is None or self.is_alias())
+        """Whether the program must be given it, and cannot take it as a view, because
+        autograd keeps a history of its own for it. Factories return such aliases."""
+        if self.memory.live:
+            return False
+        return self.view is None or self.is_alias() or self.has_own_backward()
+
+    def has_own_backward(self) -> bool:
+        """Whether an `autograd.Function` made it, in Python or in C++."""
+        node = self.tensor.grad_fn
+        unseen = node is not None and self.untracked and not self.memory.version
+        return unseen or isinstance(node, torch.autograd.function.BackwardCFunction)
 
     def is_alias(self) -> bool:
         return self.view is not None and self.view.op is aten.detach.default
@@ -168,7 +176,7 @@ class Tape:
                 if parent.is_source():
                     return op(*args, **kwargs)
             parent.use = self._read(parent)
-        self._check_backward(parent)
+        _check_backward(parent)
         result = op(*args, **kwargs)
         view = Call(op, nested(lambda x: x, args[1:]), kwargs, _specs(result, op))
         # Autograd makes a detached alias of each tensor that it saves, in any mode.
@@ -194,7 +202,7 @@ class Tape:
 
     def _use(self, tensor: Tensor) -> Use:
         entry = self._entry(tensor)
-        self._check_backward(entry)
+        _check_backward(entry)
         value = self._read(entry)
         return Use(value.node, value.position, _flows(entry))
 
@@ -244,14 +252,6 @@ class Tape:
             raise Unrecordable(f"changes a tensor unseen by autograd, with {op}")
         _copy_sources(entry.memory)
 
-    def _check_backward(self, entry: _Entry) -> None:
-        node = entry.tensor.grad_fn if entry.memory.live else None
-        custom = isinstance(node, torch.autograd.function.BackwardCFunction)
-        if node and (custom or (entry.untracked and not entry.memory.version)):
-            raise Unrecordable(
-                f"uses an autograd.Function with a backward, {node.name()}"
-            )
-
     def _without_masks(self, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Indices with positions for each mask that is fixed for the whole call."""
         found: list[Tensor | None] = []
@@ -263,6 +263,12 @@ class Tape:
                 self._own(positions)
                 found.append(positions)
         return found
+
+
+def _check_backward(entry: _Entry) -> None:
+    if entry.memory.live and entry.has_own_backward():
+        name = type(entry.tensor.grad_fn).__name__
+        raise Unrecordable(f"uses an autograd.Function with its own backward, {name}")
 
 
 def _copy_sources(memory: _Memory) -> None:
