@@ -14,6 +14,7 @@ from jaxtyping import Array, Inexact, PyTree
 from .._compile.devices import with_plain_arrays
 from .._compile.jaxprs import equations
 from .._core.layout import Layout
+from .._core.samples import Samples
 from .._core.vectors import Flag, Vector, matmul
 
 Matvec = Callable[[Vector], Vector]
@@ -36,6 +37,7 @@ class System:
         stepper: The matrices are a stepper's `mass - shift * J`.
         shrinks: They are `1 - shift * J`, and a poor step is tried again, shorter.
         lenient: An iterative solve that runs out of steps is to count as converged.
+        samples: An iterative solve is to converge for each of these.
     """
 
     fn: Matvec
@@ -45,6 +47,7 @@ class System:
     stepper: bool = False
     shrinks: bool = False
     lenient: bool = False
+    samples: Samples | None = None
 
 
 @dataclasses.dataclass(frozen=True)

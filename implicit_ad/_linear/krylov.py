@@ -14,8 +14,18 @@ from .._compile.context import step_limit
 from .._compile.devices import place_in_span
 from .._compile.tracing import Traced
 from .._compile.trees import is_tracer
+from .._core.samples import Samples
 from .._core.tolerance import tightened
-from .._core.vectors import Flag, Scalar, Vector, all_finite, noise, norm
+from .._core.vectors import (
+    Flag,
+    Scalar,
+    Vector,
+    all_finite,
+    maxima,
+    noise,
+    nonzero_or_one,
+    norm,
+)
 from . import preconditioner
 from .backend import ROUGH, Backend, Factors, Matvec, Operator, System
 from .probes import Survey, survey
@@ -94,6 +104,7 @@ class Iterative(Backend):
     set_up: Traced | None
     symmetric: bool = eqx.field(static=True)
     lenient: bool = eqx.field(static=True)
+    samples: Samples | None = eqx.field(static=True)
 
     @classmethod
     def of(cls, settings: Krylov, system: System) -> "Iterative":
@@ -105,8 +116,8 @@ class Iterative(Backend):
         rtol, _ = tightened(settings, rtol, 0, system.layout)
         rtol = jax.lax.stop_gradient(jnp.asarray(rtol, system.y.dtype))
         steps = step_limit(int(settings.max_steps or _default_steps(system.y.size)))
-        flags = bool(settings.symmetric), system.lenient
-        return cls(rtol, steps, set_up, flags[0], flags[1], stepper=system.stepper)
+        flags = bool(settings.symmetric), system.lenient, system.samples
+        return cls(rtol, steps, set_up, *flags, stepper=system.stepper)
 
     def factorise(self, operator: Operator) -> Factors:
         found = survey(operator.matvec, operator.like)
@@ -143,14 +154,31 @@ class Iterative(Backend):
         matrix = self._scaled(factors.data, matvec, transpose)
         probe, root = noise(b, -1), (b.size * place_in_span()[1]) ** 0.5
         rtols = np.array([ROUGH, 0, _PROBE_FRACTION[self.rtol.dtype.name] / root])
+        rtols /= self._share  # The two tests are of the matrix as a whole.
         steps = np.array([self.max_steps, self.max_steps, most], np.int32)
         jobs = jnp.stack([test, b, probe / matrix.weights]), rtols.astype(b.dtype), steps
         xs, oks = jax.lax.map(lambda job: self._iterate(matrix, *job), jobs)
         scaled = xs[2] / factors.data.survey.rows if transpose else xs[2]
         return xs[:2], oks[1] & oks[2], norm(scaled) / root
 
+    @property
+    def _share(self) -> float:
+        """The length of one sample's part of a vector, if all are alike."""
+        count = 1 if self.samples is None else self.samples.count * place_in_span()[1]
+        return count**-0.5
+
     def _iterate(self, matrix: Scaled, b: Vector, rtol: Any, steps: Any) -> tuple:
-        return iterate(matrix, b, jnp.maximum(self.rtol, rtol), steps)
+        rtol = jnp.maximum(self.rtol, rtol)
+        if self.samples is None:
+            return iterate(matrix, b, rtol, steps)
+        # In these units each sample's right-hand side has a length of one, so a residual
+        # within one share of the tolerance is within it for each. They change the matrix
+        # only where it couples samples.
+        units = self.samples.lengths(matrix.weights * b)
+        units = jnp.where(units > 0, units, nonzero_or_one(*maxima(units)))
+        similar = matrix._replace(matvec=lambda v: matrix.matvec(units * v) / units)
+        x, ok = iterate(similar, b / units, rtol * self._share, steps)
+        return units * x, ok
 
     def _scaled(self, prepared: _Prepared, matvec: Matvec, transpose: bool) -> Scaled:
         weights = rows = prepared.survey.rows

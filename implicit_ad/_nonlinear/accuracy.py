@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from .._core.layout import Layout
+from .._core.samples import Samples
 from .._core.tolerance import Tolerance
 from .._core.vectors import Scalar, Vector, maxima
 
@@ -69,6 +70,7 @@ class Accuracy(eqx.Module):
         guess: The magnitude of `y0`.
         zero: An entry this small beside its guess is accepted by that size instead of its
             own. `None` if the user gave `atol`.
+        samples: If there are any, no entry is measured against another sample's.
     """
 
     tolerance: Tolerance
@@ -76,13 +78,18 @@ class Accuracy(eqx.Module):
     largest_guess: Scalar
     layout: Layout = eqx.field(static=True)
     zero: float | None = eqx.field(static=True)
+    samples: Samples | None = eqx.field(static=True)
 
     @classmethod
-    def of(cls, solver: Any, layout: Layout, y0: Vector, rtols: dict) -> "Accuracy":
+    def of(
+        cls, solver: Any, layout: Layout, y0: Vector, rtols: dict, samples: Samples | None
+    ) -> "Accuracy":
         tolerance = Tolerance.of(solver, layout, {k: (x, 0.0) for k, x in rtols.items()})
         y0, (largest,) = jax.lax.stop_gradient(y0), maxima(y0)
         zero = solver._zero if solver.atol is None else None
-        return cls(tolerance, _magnitude(y0, largest, layout), largest, layout, zero)
+        own = largest if samples is None else samples.largest(y0)
+        guess = _magnitude(y0, own, layout, samples)
+        return cls(tolerance, guess, largest, layout, zero, samples)
 
     @property
     def noise_level(self) -> float:
@@ -102,11 +109,14 @@ class Accuracy(eqx.Module):
         """If `entrywise`, even a field's entries stop by their own sizes."""
         y, eps = jax.lax.stop_gradient(y), self.layout.eps
         largest = maxima(y)[0] if largest is None else largest
-        shared = _magnitude(y, largest, self.layout)
+        largest_guess, samples = self.largest_guess, self.samples
+        if samples is not None:
+            largest, largest_guess = samples.largest(y), samples.largest(self.guess)
+        shared = _magnitude(y, largest, self.layout, samples)
         own = jnp.where(jnp.abs(y) < eps * shared, shared, jnp.abs(y))
         # A guess that is far too large must not loosen the tolerance.
         capped = jnp.minimum(self.guess, jnp.maximum(largest, 1))
-        others = jnp.maximum(largest, jnp.minimum(self.largest_guess, 1))
+        others = jnp.maximum(largest, jnp.minimum(largest_guess, 1))
         reference = jnp.where(self.guess == 0, others, capped)
         size = jnp.maximum(shared, reference)
         size = jnp.where(size == 0, 1, size)
@@ -123,13 +133,17 @@ class Accuracy(eqx.Module):
         return Scale(size, own, stop, accept, accept + noise)
 
 
-def _magnitude(y: Vector, largest: Scalar, layout: Layout) -> Scalar | Vector:
+def _magnitude(
+    y: Vector, largest: Scalar | Vector, layout: Layout, samples: Samples | None
+) -> Scalar | Vector:
     if layout.sizes == [y.size] and y.size > _MAX_ENTRYWISE:
         return largest
     magnitude, start, index = jnp.abs(y), 0, jnp.arange(y.size)
+    by_sample = None if samples is None else samples.largest_by_leaf(y)
     for size in layout.sizes:
         if size > _MAX_ENTRYWISE:
             inside = (index >= start) & (index < start + size)
-            magnitude = jnp.where(inside, maxima(y[start : start + size])[0], magnitude)
+            field = maxima(y[start : start + size])[0] if by_sample is None else by_sample
+            magnitude = jnp.where(inside, field, magnitude)
         start += size
     return magnitude

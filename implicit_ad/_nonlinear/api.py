@@ -77,6 +77,7 @@ def fixed_point(
     throw: bool = True,
     history: bool = False,
     progress: bool = False,
+    batch_axis: int | None = None,
 ) -> Solution:
     """Solve `y = fn(y, args)`.
 
@@ -90,6 +91,9 @@ def fixed_point(
             Optimistix's `FixedPointIteration`.
         bounds: `(lower, upper)`, each a scalar, a pytree like `y0` or `None`.
             A fixed point outside them is a failure.
+        batch_axis: An axis of every leaf of `y0`, along which lie independent samples.
+            Each must then converge by itself, as must its derivative, so that a slow or
+            small one cannot hide among the others. `sol.ok` is still one flag, for all.
 
     Example:
         ```python

@@ -18,6 +18,7 @@ from .._core.failure import OnFailure
 from .._core.masking import differentiate_if
 from .._core.mistakes import require, wrong_kind
 from .._core.results import Code, Result
+from .._core.samples import Samples
 from .._core.solution import Label, Solution
 from .._core.vectors import Flag, Vector
 from .._linear.backend import System
@@ -49,15 +50,18 @@ def solve(kind: Any, fn: Callable, y0: PyTree, args: Any, **keywords: Any) -> So
     if given.progress:
         require("tqdm", "progress")
     traced, y, layout = flatten(kind, fn, y0, args, given.has_aux)
+    axis = keywords.get("batch_axis")
+    samples = None if axis is None else Samples.along(axis, layout)
     box, throw = Box.of(given.bounds, layout), on_failure is OnFailure.RAISE
     solver = choose_solver(given.solver, kind, y.size, box is not None, adjoint.unrolls)
     if isinstance(solver, External):
         solver = Answer.of(solver, y, layout, args, throw)
     rtols = solver._default_rtol(kind.minimises, y.size)
-    accuracy = Accuracy.of(solver, layout, y if box is None else box.typical(y), rtols)
+    typical = y if box is None else box.typical(y)
+    accuracy = Accuracy.of(solver, layout, typical, rtols, samples)
 
     problem = kind(traced, accuracy, None, None, layout, adjoint.unrolls)
-    system = System(problem.residual, y, layout, args)
+    system = System(problem.residual, y, layout, args, samples=samples)
     backend = derivative = choose(solver.linear_solver, system)
     # The derivative may have a linear solver of its own, and only it may be lenient.
     requested = getattr(adjoint, "linear_solver", None)

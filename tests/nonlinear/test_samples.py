@@ -1,0 +1,82 @@
+"""With `batch_axis`, each sample of a fixed point converges by itself."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import implicit_ad as iad
+
+BATCH, WIDTH, SLOW = 24, 16, 5
+rng = np.random.default_rng(0)
+BASIS, _ = np.linalg.qr(rng.normal(size=(WIDTH, WIDTH)))
+W = np.float32(BASIS * np.linspace(-1, 1, WIDTH) @ BASIS.T)
+# One sample contracts slowly. Its input and its cotangent are far below the others'.
+RATES = np.float32(np.where(np.arange(BATCH) == SLOW, 0.95, 0.1)[:, None])
+X, COTANGENT = np.float32(
+    rng.normal(size=(2, BATCH, WIDTH)) * np.where(RATES > 0.5, 1e-8, 1)
+)
+ANDERSON = iad.Anderson(linear_solver=iad.Krylov())
+
+
+def solve(x, **options):
+    return iad.fixed_point(lambda z, _: RATES * (z @ W) + x, 0 * X, **options)
+
+
+def errors(found, b):
+    """Each sample's relative error, where the symmetric layer's input is `b`."""
+    matrices = np.eye(WIDTH) - RATES[..., None] * np.float64(W)
+    exact = np.linalg.solve(matrices, b[..., None])[..., 0]
+    return np.abs(found - exact).max(axis=1) / np.abs(exact).max(axis=1)
+
+
+def test_a_slow_sample_and_its_gradient_are_accurate_only_with_a_batch_axis():
+    def worst(axis):
+        layer = lambda x: solve(x, solver=ANDERSON, batch_axis=axis).value
+        value, pull = jax.vjp(layer, X)
+        return errors(value, X).max(), errors(*pull(COTANGENT), COTANGENT).max()
+
+    assert min(worst(None)) > 0.01
+    assert max(worst(0)) < 1e-4
+
+
+def test_a_sample_that_runs_out_of_steps_fails_the_solve():
+    options = {"solver": ANDERSON, "max_steps": 8, "throw": False}
+    assert solve(X, **options).ok
+    assert not solve(X, batch_axis=0, **options).ok
+
+
+def test_a_layer_takes_a_negative_axis_of_unlike_leaves_and_gains_no_leaf():
+    def fn(z, x):
+        wave, level = z
+        return RATES.T * (W @ wave) + x * np.complex64(1j), level / 2 + x[0]
+
+    layer = iad.FixedPoint(fn, solver=ANDERSON, batch_axis=-1)
+    assert jax.tree.leaves(layer) == [fn]
+    wave, level = eqx.filter_jit(layer)((np.complex64(0 * X.T), 0 * X[:, 0]), X.T)
+    assert errors(wave.imag.T, X).max() < 1e-4
+    np.testing.assert_allclose(level, 2 * X[:, 0], rtol=1e-4)
+
+
+def test_samples_that_are_coupled_still_get_their_gradient():
+    fn = lambda z, x: (z + z.mean(axis=0)) / 4 + x
+    options = {"solver": ANDERSON, "batch_axis": 0}
+    loss = lambda x: iad.fixed_point(fn, 0 * X, x, **options).value[0] @ COTANGENT[0]
+    inverse = np.linalg.inv(0.75 * np.eye(BATCH) - 0.25 / BATCH)
+    exact = np.outer(inverse[0], COTANGENT[0])
+    np.testing.assert_allclose(jax.jit(jax.grad(loss))(X), exact, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "axis", "error", "message"),
+    [
+        ([(3, 2), ()], 0, ValueError, "must have that axis"),
+        ([(3, 2)], -3, ValueError, "must have that axis"),
+        ([(3, 2), (2, 3)], 0, ValueError, "same number of samples"),
+        ([(3, 2)], (0, 1), TypeError, "Python integer"),
+    ],
+)
+def test_an_axis_that_the_leaves_do_not_share_is_refused(shapes, axis, error, message):
+    with pytest.raises(error, match=message):
+        iad.fixed_point(lambda z, _: z, list(map(jnp.zeros, shapes)), batch_axis=axis)
