@@ -1,11 +1,14 @@
 """Compiled functions from arrays to arrays, closed under differentiation."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from .._compile.calls import sealed
+from .._compile.convolutions import has_convolution
 from .._compile.errors import guarded
 from .._compile.trees import replace
 from .cache import Cache
@@ -19,6 +22,13 @@ T = TypeVar("T")
 def conjugate(arrays: Sequence[Any]) -> list[Any]:
     """Convert cotangents between JAX's complex convention and the frameworks'."""
     return [jnp.conj(x) if jnp.iscomplexobj(x) else x for x in arrays]
+
+
+def _outermost(fn: Any, *arrays: Any) -> Any:
+    """`fn`, where no derivative is still to come. A sealed call rewrites convolutions."""
+    if has_convolution(fn.trace(*arrays).jaxpr):
+        return sealed(lambda: fn(*arrays))
+    return fn(*arrays)
 
 
 class Program:
@@ -36,6 +46,7 @@ class Program:
 
     def __init__(self, fn: Callable[..., Sequence[Any]], x64: bool) -> None:
         self.fn = jax.jit(fn)
+        self._alone = jax.jit(functools.partial(_outermost, self.fn))
         self.x64 = x64
         self._cache: Cache[Any] = Cache()
 
@@ -49,7 +60,8 @@ class Program:
 
     def _run(self, arrays: Sequence[Any]) -> list[jax.Array]:
         with jax.enable_x64(self.x64):
-            outputs = run_nested(self.fn, arrays) if in_callback() else self.fn(*arrays)
+            fn = self._alone
+            outputs = run_nested(fn, arrays) if in_callback() else fn(*arrays)
         # The inputs may be the caller's own memory, which it is then free to change.
         for output in outputs:
             output.block_until_ready()

@@ -53,13 +53,16 @@ def refuse_others(options: Collection[str], allowed: Collection[str], user: str)
         raise ValueError(f"{user} does not support the option {names}.{accepted}")
 
 
-def is_steered(method: str, func: Any, options: dict[str, Any]) -> bool:
-    """Whether an adaptive solve needs Python at each step, and so must step in Torch."""
+def steps_as_torchdiffeq(
+    method: str, func: Any, options: dict[str, Any], event_fn: Any
+) -> bool:
+    """Whether a solve is on a fixed grid or needs Python at each step."""
     callbacks = [name for name in CALLBACKS if hasattr(func, name)]
     if method in (*_ADAPTIVE, "tsit5"):
         return bool(callbacks or options.keys() & set(STEERING))
-    if method not in FORMULAS:
-        refuse_others(callbacks, (), f"The method {method!r}")
+    if method in FORMULAS:
+        return event_fn is None
+    refuse_others(callbacks, (), f"The method {method!r}")
     return False
 
 

@@ -13,24 +13,16 @@ import implicit_ad as iad
 from ._methods import (
     backsolve,
     given,
-    is_steered,
     keywords,
     method_name,
     refuse_others,
     stepping_options,
+    steps_as_torchdiffeq,
 )
-from ._ode_in_jax import HORIZON, in_jax, never_crossed, settle
+from ._ode_in_jax import in_jax, settle
 from ._outward import eager
 from ._state import as_state, real_dtype
-from ._stepping import (
-    FORMULAS,
-    STEERING,
-    FlatField,
-    adaptive_steps,
-    grid_steps,
-    states_at,
-    until_event,
-)
+from ._stepping import FORMULAS, STEERING, FlatField, on_grid, steered
 from ._swap import trains_only
 from ._tensors import common_device, widen
 from ._trees import split
@@ -75,7 +67,7 @@ def odeint(
         event_fn: If given, the call is `odeint_event` from `t[0]`, towards `t[1]`.
         compiled: By default one call of `func` is recorded and compiled, and a function
             that a recording cannot vouch for is called back, with a warning. `True`
-            raises instead, and `False` always calls back. Steps in plain Torch ignore it.
+            raises instead, and `False` always calls back.
         **ours: Keywords of `implicit_ad.odeint`, such as `mass`, `adjoint` or `events`.
             An event's functions and `save` are written in Torch, and take `(t, y, args)`;
             `on_jump` takes `(i, t, y, args)`.
@@ -91,9 +83,10 @@ def odeint(
     """
     name, options = method_name(method), given(options)
     y0, t = _prepare(func, y0, t, event_fn)
-    if is_steered(name, func, options) or (name in FORMULAS and event_fn is None):
+    if steps_as_torchdiffeq(name, func, options, event_fn):
         field = FlatField(func, y0, func, recompute=False)
-        return _in_torch(field, t, event_fn, name, rtol, atol, options, ours)
+        steps = {"rtol": rtol, "atol": atol, "options": options, "compiled": compiled}
+        return _as_torchdiffeq(field, t, name, ours, event_fn=event_fn, **steps)
     settings = keywords(name, rtol, atol, options)
     if ours.get("solver") is None:
         ours.pop("solver", None)
@@ -130,8 +123,8 @@ def odeint_adjoint(
     """`odeint` with `BacksolveAdjoint`, whose memory does not grow with the steps.
 
     The gradient is approximate, and only first-order reverse mode works. A backward
-    solve that loses the trajectory raises. A solve with events, or with steps in plain
-    Torch, is differentiated exactly instead, from one stored state for each step.
+    solve that loses the trajectory raises. A solve with events, on a fixed grid or with
+    steps in plain Torch is differentiated exactly instead, from what each step stores.
 
     Args:
         func: As for `odeint`, as are the other arguments not listed here.
@@ -143,35 +136,24 @@ def odeint_adjoint(
         adjoint_params: The tensors in `func` that get gradients. By default all do.
     """
     name, backward, watcher = method_name(method), given(adjoint_options), func
-    steered = is_steered(name, func, given(options))
+    plain = steps_as_torchdiffeq(name, func, given(options), event_fn)
     if adjoint_params is not None:
         func = trains_only(func, list(adjoint_params))
-    forward = {
-        "rtol": rtol,
-        "atol": atol,
-        "method": method,
-        "options": options,
-        "compiled": compiled,
-    }
+    forward: dict[str, Any] = {"rtol": rtol, "atol": atol, "options": options}
+    forward |= {"event_fn": event_fn, "compiled": compiled}
     steers_back = any(k in STEERING and x != "seminorm" for k, x in backward.items())
-    if (
-        steered
-        or steers_back
-        or name in FORMULAS
-        or event_fn is not None
-        or ours.get("events")
-    ):
+    if plain or steers_back or event_fn is not None or ours.get("events"):
         # Tolerances and norms for a backward solve are met by an exact gradient.
         changed = [k for k, v in backward.items() if given(options).get(k) != v]
         changed = [key for key in changed if key not in STEERING]
         if adjoint_method is not None and method_name(adjoint_method) != name:
             changed.append("adjoint_method")
         refuse_others(changed, (), "A gradient that needs no backward solve")
-        if not steered and (name not in FORMULAS or event_fn is not None):
-            return odeint(func, y0, t, event_fn=event_fn, **forward, **ours)
+        if not plain:
+            return odeint(func, y0, t, method=method, **forward, **ours)
         y0, t = _prepare(func, y0, t, event_fn)
         field = FlatField(func, y0, watcher, recompute=True)
-        return _in_torch(field, t, event_fn, name, rtol, atol, given(options), ours)
+        return _as_torchdiffeq(field, t, name, ours, **forward)
     refuse_others(ours.keys() & {"adjoint"}, (), "`odeint_adjoint`, unlike `odeint`,")
     adjoint = backsolve(
         method_name(adjoint_method or method),
@@ -180,7 +162,7 @@ def odeint_adjoint(
         backward,
         inherit=all(x is None for x in (adjoint_rtol, adjoint_atol, adjoint_method)),
     )
-    return odeint(func, y0, t, adjoint=adjoint, **forward, **ours)
+    return odeint(func, y0, t, method=method, adjoint=adjoint, **forward, **ours)
 
 
 @eager
@@ -277,24 +259,23 @@ def _prepare(func: Any, y0: Any, t: Any, event_fn: Any = None) -> tuple[Any, Ten
     return y0, t
 
 
-def _in_torch(
+def _as_torchdiffeq(
     field: FlatField,
     t: Tensor,
-    event_fn: Field | None,
     name: str,
+    ours: dict[str, Any],
+    *,
+    event_fn: Field | None,
     rtol: Any,
     atol: Any,
-    options: dict[str, Any],
-    ours: dict[str, Any],
+    options: Any,
+    compiled: bool | None,
 ) -> Any:
-    """The solve, by steps in plain Torch."""
-    user = f"The fixed-grid method {name!r}" if name in FORMULAS else "A steered solve"
-    refuse_others(ours, (), user)
-    options = stepping_options(name, options)
+    """A solve on a fixed grid, or one that Python steers."""
+    options = stepping_options(name, given(options))
     if name in FORMULAS:
-        return states_at(field, t, grid_steps(field, t, name, options))
-    if event_fn is None:
-        return states_at(field, t, adaptive_steps(field, t, rtol, atol, options))
-    span = torch.stack([t[0], HORIZON * (t[1] - t[0]).detach().sign()])
-    steps = adaptive_steps(field, span, rtol, atol, options)
-    return until_event(field, t[0], event_fn, steps) or never_crossed()
+        refuse_others(ours, (), f"The fixed-grid method {name!r}")
+        return on_grid(field, t, name, options, compiled)
+    refused = [*ours, "compiled"] if compiled else ours
+    refuse_others(refused, (), "A solve with a `norm`, a `min_step` or step callbacks")
+    return steered(field, t, event_fn, rtol, atol, options)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,8 @@ import implicit_ad as iad
 from ._call import Export
 from ._functions import Function, prepare, solve
 from ._methods import refuse_others
-from ._state import like_state, real_dtype
+from ._state import HORIZON, like_state, never_crossed, padded, real_dtype
 
-# An event may be any time away, but a solve needs a finite end.
-HORIZON = 1e20
 _FIRST_STEP = 1e-6
 
 
@@ -57,17 +55,13 @@ def in_jax(
     # A field compares the time with a jump in its own precision, so the solve must too.
     times = t if options.get("jumps") is not None or t.is_mps else t.double()
     if event_fn is None:
-        states = solve(_STATES, field, y0, padded := _padded(times), events, **options)
-        return states if padded is times else jax.tree.map(lambda y: y[: len(t)], states)
+        states = solve(_STATES, field, y0, ts := padded(times), events, **options)
+        return states if ts is times else jax.tree.map(lambda y: y[: len(t)], states)
     heights = prepare(event_fn, (start, y0), lambda x, t, y: x.reshape(-1), compiled)
     found, when, states = solve(_UNTIL, field, y0, times, events, heights, **options)
     if options.get("throw", True) and not found:
         never_crossed()
     return when.to(t.dtype), states
-
-
-def never_crossed() -> NoReturn:
-    raise RuntimeError("`event_fn` never crossed zero, so there was no event.")
 
 
 def settle(
@@ -76,13 +70,6 @@ def settle(
     """The steady state of `func(t, y, *args)`."""
     finish = functools.partial(like_state, source="`field`")
     return solve(_STEADY, prepare(func, (t, y0), finish, compiled, args), y0, **options)
-
-
-def _padded(t: Tensor) -> Tensor:
-    """`t` with its last time repeated up to a power of two, so that grids of many
-    lengths share a few programs."""
-    extra = (1 << (len(t) - 1).bit_length()) - len(t)
-    return torch.cat([t, t[-1:].expand(extra)]) if extra else t
 
 
 def _taking_args(fn: Any) -> Any:

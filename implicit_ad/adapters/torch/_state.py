@@ -1,8 +1,8 @@
-"""A solver's state, and values that must be like it."""
+"""A solver's state and times, and values that must be like the state."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 from ._tensors import CPU, constant, describe, is_inexact
+
+# An event may be any time away, but a solve needs a finite end.
+HORIZON = 1e20
 
 
 def as_state(y0: Any, others: Sequence[Tensor]) -> Any:
@@ -71,3 +74,14 @@ def like_state(result: Any, t: Tensor, y: Any, source: str = "`func`") -> Any:
 
 def _shapes(leaves: list[Any]) -> list[Any]:
     return [tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in leaves]
+
+
+def padded(t: Tensor) -> Tensor:
+    """`t` with its last time repeated up to a power of two, so that grids of many
+    lengths share a few programs."""
+    extra = (1 << (len(t) - 1).bit_length()) - len(t)
+    return torch.cat([t, t[-1:].expand(extra)]) if extra else t
+
+
+def never_crossed() -> NoReturn:
+    raise RuntimeError("`event_fn` never crossed zero, so there was no event.")

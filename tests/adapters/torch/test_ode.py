@@ -94,9 +94,22 @@ def test_adaptive_solves_agree_with_torchdiffeq(solve, field, options):
     ],
 )
 def test_fixed_grids_give_torchdiffeqs_numbers(solve, method, times, options):
-    found = outcome(solve, Field(), times, method=method, options=options)
-    expected = outcome(torchdiffeq.odeint, Field(), times, method=method, options=options)
-    assert_close(found, expected, rtol=1e-12, atol=1e-13)
+    settings = {"method": method, "options": options}
+    expected = outcome(torchdiffeq.odeint, Field(), times, **settings)
+    # The two loops share their formulas, so the compiled one need not run them all.
+    for compiled in (False, True)[: 1 + (method == "midpoint")]:
+        found = outcome(solve, Field(), times, compiled=compiled, **settings)
+        assert_close(found, expected, rtol=1e-12, atol=1e-13)
+
+
+def test_a_fixed_grid_draws_afresh_at_each_evaluation():
+    def noisy(solve):
+        torch.manual_seed(0)
+        field = lambda t, y: y + torch.randn_like(y)
+        return solve(field, tensor([1.0]), tensor([0.0, 0.5, 1.0]), method="midpoint")
+
+    with pytest.warns(UserWarning, match="draws random numbers"):
+        assert_close(noisy(odeint), noisy(torchdiffeq.odeint))
 
 
 def test_float32_with_the_default_tolerances_and_without_x64():

@@ -78,11 +78,11 @@ def test_adjoint_callbacks_see_the_backward_pass(method):
 @pytest.mark.parametrize("method", ["euler", "midpoint", "heun2", "heun3", "rk4"])
 def test_perturb_gives_torchdiffeqs_numbers(method):
     field = lambda t, y: y * (t > 0.4) - y * (t >= 1)
-    found, expected = (
-        solve(field, Y0, TIMES, method=method, options={"perturb": True})
-        for solve in (odeint, torchdiffeq.odeint)
-    )
-    assert_close(found, expected, rtol=1e-12, atol=0)
+    settings = {"method": method, "options": {"perturb": True}}
+    expected = torchdiffeq.odeint(field, Y0, TIMES, **settings)
+    for compiled in (True, False):
+        found = odeint(field, Y0, TIMES, compiled=compiled, **settings)
+        assert_close(found, expected, rtol=1e-12, atol=0)
 
 
 def test_a_cubic_event_on_a_fixed_grid_agrees_with_torchdiffeq():

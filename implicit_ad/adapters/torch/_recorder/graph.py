@@ -5,12 +5,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ...._bridge import Spec
 from .._tensors import specs_of
 from .record import Number, Record, Slot, Step, leaves, nested
+from .traits import traits
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -85,7 +85,7 @@ def extract(inputs: list[Source], calls: Sequence[Call], outputs: list[Use]) -> 
     def step(call: Call) -> Step:
         args = [
             nested(functools.partial(freeze, counts=counts), x)
-            for x, counts in zip(call.args, _takes_values(call.op), strict=False)
+            for x, counts in zip(call.args, traits(call.op).values, strict=False)
         ]
         kwargs = tuple((name, nested(freeze, x)) for name, x in call.kwargs.items())
         written = freeze(call.written)
@@ -98,10 +98,3 @@ def extract(inputs: list[Source], calls: Sequence[Call], outputs: list[Use]) -> 
     pairs = zip(read, tensors, strict=True)
     tensors = [t if x.original is None else x.original for x, t in pairs]
     return Extract(record, tensors, numbers)
-
-
-@functools.cache
-def _takes_values(op: Any) -> tuple[bool, ...]:
-    """Where an integer argument is a value, and not a size, an axis or an exponent."""
-    values = () if op.__name__.startswith("pow") else (torch.NumberType, torch.TensorType)
-    return tuple(isinstance(argument.type, values) for argument in op._schema.arguments)

@@ -1,12 +1,15 @@
 """What a Torch function computes, as data that holds no values."""
 
 import dataclasses
+import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
 from ...._bridge import Spec
+
+_LISTS = (tuple, list)
 
 
 class Unrecordable(Exception):
@@ -70,7 +73,10 @@ class Record:
     steps: tuple[Step, ...]
     outputs: tuple[Slot, ...]
 
-    @property
+    def __hash__(self) -> int:
+        return hash((self.sources, len(self.steps), self.outputs))  # at every solve
+
+    @functools.cached_property
     def wide(self) -> bool:
         """Whether JAX needs x64 for it."""
         return any(spec.wide for spec in self.specs())
@@ -82,13 +88,14 @@ class Record:
 
 def nested(change: Callable[[Any], Any], value: Any) -> Any:
     """An operation's argument, with `change` applied inside any lists."""
-    if isinstance(value, tuple | list):
+    if isinstance(value, _LISTS):
         return tuple([nested(change, item) for item in value])
     return change(value)
 
 
-def leaves(value: Any) -> list[Any]:
-    """What is in an operation's argument, and in any lists of it."""
-    if isinstance(value, tuple | list):
-        return [leaf for item in value for leaf in leaves(item)]
-    return [value]
+def leaves(value: Sequence[Any]) -> list[Any]:
+    """What is among an operation's arguments, and in any lists of them."""
+    found = []
+    for item in value:
+        found += leaves(item) if isinstance(item, _LISTS) else [item]
+    return found

@@ -25,7 +25,7 @@ from .replay import replay
 from .tape import Tape
 from .watching import Watch
 
-_checked: Cache[None] = Cache(256)
+_checked: Cache[Record] = Cache(256)
 
 
 class Replayed(eqx.Module):
@@ -94,7 +94,7 @@ def record(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Recording:
         point = [surroundings.plain(t).detach() for t in tensors]
         first = _call(call, point, surroundings)
 
-        def compare() -> None:
+        def compare() -> Record:
             with first.draw.repeated():
                 try:
                     second = _call(call, nearby(point), surroundings)
@@ -105,9 +105,12 @@ def record(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Recording:
             record, read, numbers = first.extract
             plain = [surroundings.plain(t) for t in read]
             check(record, plain, numbers, second.inputs, second.outputs)
+            return record
 
         with first.draw.undone_by_failure():
-            _checked.get(first.extract.record, compare)
+            # One object for equal records, so that later comparisons are quick.
+            record = _checked.get(first.extract.record, compare)
+        first.extract = first.extract._replace(record=record)
         return first
 
     return _unstable.in_default_modes(checked)

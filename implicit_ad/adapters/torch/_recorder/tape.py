@@ -1,7 +1,6 @@
 """Following one call's tensors through views, writes and Torch's autograd."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,16 +9,11 @@ from torch import Tensor
 
 from .._tensors import describe, is_plain
 from .._unstable import above_autograd
-from . import operations
 from .graph import Call, Extract, Source, Use, extract
 from .record import Unrecordable, leaves, nested
+from .traits import traits
 
-aten = torch.ops.aten
-
-# They read a tensor's shape, and not its values.
-_LIKE = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
-_SHAPE_ONLY = {f"{x}_like" for x in _LIKE} | {f"new_{x}" for x in _LIKE}
-_SHAPE_ONLY |= {"new_empty_strided", "is_same_size", "_has_same_storage_numel"}
+_DETACH = torch.ops.aten.detach.default
 _INDEXING = {"index", "index_put", "_index_put_impl"}
 
 
@@ -72,7 +66,7 @@ class _Entry:
         return unseen or isinstance(node, torch.autograd.function.BackwardCFunction)
 
     def is_alias(self) -> bool:
-        return self.view is not None and self.view.op is aten.detach.default
+        return self.view is not None and self.view.op is _DETACH
 
     def is_followed(self) -> bool:
         """Whether autograd follows it, or anything that it is a view of."""
@@ -114,16 +108,15 @@ class Tape:
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of one operation."""
-        name, writes = operations.name_of(op), _written(op)
+        name, known, views, _, shape_only, writes, _ = traits(op)
         if name == "lift_fresh":  # `torch.tensor` has just made its argument
             self._own(args[0])
             return op(*args, **kwargs)
         entries = self._among((*args, *kwargs.values()))
-        live = name not in _SHAPE_ONLY and any(e.memory.live for e in entries)
+        live = not shape_only and any(e.memory.live for e in entries)
         if name == "_local_scalar_dense" and (live or self.foreign):
             raise Unrecordable("reads a tensor's value in Python, as `if` or `item` does")
-        views = op.is_view or torch.Tag.inplace_view in op.tags
-        if (live or views) and not operations.knows(op):
+        if (live or views) and not known:
             raise Unrecordable(f"uses the operation {op}, which has no translation")
         if views:
             return self._view(op, args, kwargs, bool(writes))
@@ -149,7 +142,7 @@ class Tape:
             raise Unrecordable(f"has {op} write to a tensor other than its first")
         use = lambda x: self._use(x) if isinstance(x, Tensor) else x
         given = args
-        if operations.name_of(op) in _INDEXING:
+        if traits(op).name in _INDEXING:
             given = (args[0], self._without_masks(args[1]), *args[2:])
         named = {key: nested(use, x) for key, x in kwargs.items()}
         call = Call(op, nested(use, given), named, ())
@@ -180,9 +173,7 @@ class Tape:
         result = op(*args, **kwargs)
         view = Call(op, nested(lambda x: x, args[1:]), kwargs, _specs(result, op))
         # Autograd makes a detached alias of each tensor that it saves, in any mode.
-        untracked = (
-            parent.untracked if op is aten.detach.default else not torch.is_grad_enabled()
-        )
+        untracked = parent.untracked if op is _DETACH else not torch.is_grad_enabled()
         for i, tensor in enumerate(_results(result)):
             entry = _Entry(tensor, parent.memory, None, 0, untracked, parent, view, i)
             self._entries[id(tensor)] = entry
@@ -302,10 +293,3 @@ def _specs(result: Any, op: Any) -> tuple[Any, ...]:
     if not all(x is None or (isinstance(x, Tensor) and is_plain(x)) for x in results):
         raise Unrecordable(f"gets something other than a dense tensor from {op}")
     return tuple(map(describe, results))
-
-
-@functools.cache
-def _written(op: Any) -> tuple[tuple[int, str], ...]:
-    """The position and name of each argument that `op` changes."""
-    arguments = enumerate(op._schema.arguments)
-    return tuple((i, x.name) for i, x in arguments if x.alias_info and x.is_write)

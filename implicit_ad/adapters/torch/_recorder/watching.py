@@ -13,6 +13,7 @@ from .._random import Draw, default_generators
 from .._unstable import DispatchMode, has_hooks, without_torch_function
 from .record import Unrecordable, leaves
 from .tape import Tape
+from .traits import traits
 
 _READS = "numpy tolist item data_ptr storage untyped_storage apply_ map_ map2_ "
 _READS += "__array__ __dlpack__ __bool__ __float__ __int__ __index__ __complex__"
@@ -109,7 +110,7 @@ class _Operations(DispatchMode):
     ) -> Any:
         watch, kwargs = self._watch, kwargs or {}
         with without_torch_function():
-            if torch.Tag.nondeterministic_seeded in func.tags:
+            if traits(func).random:
                 self._note_generators(leaves((*args, *kwargs.values())))
             try:
                 return watch.tape.run(func, args, kwargs)

@@ -1,14 +1,13 @@
-"""Steps taken in plain Torch, whose autograd differentiates them.
+"""torchdiffeq's own ways of stepping: fixed grids, and steps that Python steers.
 
-A fixed grid has no step size to choose and no equation to solve. An adaptive solve comes
-here only if Python must steer or watch each step.
+With no step size to choose, a fixed grid is a short loop that JAX or Torch differentiates
+as it stands. An adaptive solve comes here only if Python must steer or watch each step.
 """
 
-from .adaptive import STEERING, adaptive_steps
+from .adaptive import STEERING
 from .field import CALLBACKS, FlatField
 from .formulas import FORMULAS, FixedStepper, is_cubic
-from .grid import grid_steps
-from .outputs import states_at, until_event
+from .solves import on_grid, steered
 
 __all__ = [
     "CALLBACKS",
@@ -16,9 +15,7 @@ __all__ = [
     "STEERING",
     "FixedStepper",
     "FlatField",
-    "adaptive_steps",
-    "grid_steps",
     "is_cubic",
-    "states_at",
-    "until_event",
+    "on_grid",
+    "steered",
 ]

@@ -33,7 +33,7 @@ class FlatField:
 
     def __init__(self, func: Any, y0: Any, watcher: Any, recompute: bool) -> None:
         self.func, self.y0, self._watcher = func, y0, watcher
-        self._recompute = recompute and torch.is_grad_enabled()
+        self.recompute = recompute and torch.is_grad_enabled()
         self._parts, self._outline = split(y0)
 
     def ravel(self, y: Any) -> Tensor:
@@ -64,9 +64,12 @@ class FlatField:
         return inside
 
     def run(self, step: Callable[..., Any], *args: Any) -> Any:
-        if self._recompute:
+        if self.recompute:
             return checkpoint(step, *args, use_reentrant=False)
         return step(*args)
+
+    def is_watched(self) -> bool:
+        return any(hasattr(self._watcher, name) for name in CALLBACKS)
 
     def report(self, kind: str, t: Tensor, y: Tensor, h: Tensor) -> None:
         if callback := getattr(self._watcher, f"callback_{kind}", None):
@@ -79,7 +82,7 @@ class FlatField:
         callbacks = [
             getattr(self._watcher, x) for x in names if hasattr(self._watcher, x)
         ]
-        if not (callbacks and self._recompute and step.y.requires_grad):
+        if not (callbacks and self.recompute and step.y.requires_grad):
             return
         t, y, h = step.end.detach(), step.y.detach(), (step.end - step.start).detach()
         shaped = self.unravel if isinstance(self.y0, Tensor) else lambda flat: flat

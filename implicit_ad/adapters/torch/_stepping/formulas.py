@@ -4,7 +4,6 @@ Each formula gives the change in `y`, from the field `f` and the slope `k1 = f(t
 serves tensors and JAX arrays alike.
 """
 
-import dataclasses
 from typing import Any, ClassVar
 
 import jax
@@ -64,6 +63,18 @@ def hermite(y: Any, change: Any, first: Any, last: Any, theta: Any) -> Any:
     return chord(y, change, theta) + theta * (1 - theta) * bend
 
 
+def between(f: Any, start: Any, end: Any, dtype: Any) -> Any:
+    """A JAX field, at times held strictly inside a step, for a jump at either end."""
+    a, b = (jax.lax.stop_gradient(x).astype(dtype) for x in (start, end))
+    a, b = jnp.nextafter(a, b), jnp.nextafter(b, a)
+
+    def inside(t: Any, y: Any) -> Any:
+        exact = jax.lax.stop_gradient(t)
+        return f(jnp.clip(exact, jnp.minimum(a, b), jnp.maximum(a, b)) + (t - exact), y)
+
+    return inside
+
+
 class FixedStepper(iad.AbstractStepper):
     """The same formulas in our loop, which can locate an event."""
 
@@ -74,10 +85,7 @@ class FixedStepper(iad.AbstractStepper):
 
     def step(self, equation: Any, t: Any, y: Any, dt: Any, state: Any) -> iad.Step:
         h, f = dt.astype(y.dtype), equation.field
-        if self.perturb:
-            a, b = (jax.lax.stop_gradient(x).astype(y.dtype) for x in (t, t + h))
-            inside = jnp.stack([jnp.nextafter(a, b), jnp.nextafter(b, a)]).astype(t.dtype)
-            f = dataclasses.replace(equation, window=(inside.min(), inside.max())).field
+        f = between(f, t, t + h, y.dtype) if self.perturb else f
         slope = f(t, y)
         change = FORMULAS[self.method](f, t, y, h, slope)
         curve = Partial(chord, y, change)

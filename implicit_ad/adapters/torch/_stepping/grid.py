@@ -12,9 +12,9 @@ from .formulas import FORMULAS, chord, hermite, is_cubic
 
 
 def grid_steps(
-    field: FlatField, t: Tensor, method: str, options: dict[str, Any]
+    field: FlatField, grid: Tensor, method: str, options: dict[str, Any]
 ) -> Iterator[Step]:
-    """The steps from the first of the times `t` to the last."""
+    """The steps along `grid`."""
     cubic, y = is_cubic(options), field.ravel(field.y0)
 
     def advance(start: Tensor, end: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -28,7 +28,7 @@ def grid_steps(
             return chord(y, y1 - y, at)
         return hermite(y, y1 - y, (end - start) * k, (end - start) * field(end, y1), at)
 
-    times = _grid(field, t, options).unbind()
+    times = grid.unbind()
     for start, end in zip(times, times[1:], strict=False):
         field.report("step", start, y, end - start)
         y1, slope = field.run(advance, start, end, y)
@@ -38,7 +38,8 @@ def grid_steps(
         y = y1
 
 
-def _grid(field: FlatField, t: Tensor, options: dict[str, Any]) -> Tensor:
+def grid_for(field: FlatField, t: Tensor, options: dict[str, Any]) -> Tensor:
+    """The times at which the steps end, from the first of `t` to the last."""
     if "step_size" in options and "grid_constructor" in options:
         raise ValueError("Give `step_size` or `grid_constructor`, but not both.")
     if "step_size" in options:

@@ -1,4 +1,4 @@
-"""What a solve returns, from its steps."""
+"""From the steps to what a solve returns."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -6,14 +6,61 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._functions import compile_or
 from .._nonlinear import root_find
+from .._state import HORIZON, never_crossed
+from .adaptive import adaptive_steps
 from .field import FlatField, Step
+from .grid import grid_for, grid_steps
+from .scan import recorded, scanned
 
 
-def states_at(field: FlatField, t: Tensor, steps: Iterable[Step]) -> Any:
-    """The states at the times `t`."""
+def on_grid(
+    field: FlatField,
+    t: Tensor,
+    method: str,
+    options: dict[str, Any],
+    compiled: bool | None,
+) -> Any:
+    """The states at `t`, by a fixed-grid method."""
+    _check_sorted(t)
+    grid = grid_for(field, t, options)
+
+    def in_jax() -> Callable[[], Any]:
+        recording = recorded(field, t)
+        return lambda: scanned(field, recording, t, grid, method, options)
+
+    def in_torch() -> Callable[[], Any]:
+        states = _states_at(field, t, grid_steps(field, grid, method, options))
+        return lambda: states
+
+    return compile_or(in_jax, in_torch, compiled, field.func)()
+
+
+def steered(
+    field: FlatField,
+    t: Tensor,
+    event_fn: Any,
+    rtol: Any,
+    atol: Any,
+    options: dict[str, Any],
+) -> Any:
+    """The states at `t`, or the event's time and states, by adaptive steps in Torch."""
+    _check_sorted(t)
+    if event_fn is None:
+        return _states_at(field, t, adaptive_steps(field, t, rtol, atol, options))
+    span = torch.stack([t[0], HORIZON * (t[1] - t[0]).detach().sign()])
+    return _until_event(
+        field, t[0], event_fn, adaptive_steps(field, span, rtol, atol, options)
+    )
+
+
+def _check_sorted(t: Tensor) -> None:
     if not ((t.diff() >= 0).all() or (t.diff() <= 0).all()):
         raise ValueError("`t` must be sorted, increasing or decreasing, with no NaN.")
+
+
+def _states_at(field: FlatField, t: Tensor, steps: Iterable[Step]) -> Any:
     sign = -1 if t[-1] < t[0] else 1
     wanted = (sign * t).tolist()
     states = [field.ravel(field.y0)] * wanted.count(wanted[0])
@@ -28,9 +75,9 @@ def states_at(field: FlatField, t: Tensor, steps: Iterable[Step]) -> Any:
     return field.unravel(torch.stack(states))
 
 
-def until_event(
+def _until_event(
     field: FlatField, t0: Tensor, event_fn: Callable[..., Tensor], steps: Iterable[Step]
-) -> tuple[Tensor, Any] | None:
+) -> tuple[Tensor, Any]:
     """When an entry of `event_fn` first crosses zero, and the states at `t0` and then."""
     y0 = field.ravel(field.y0)
     values = lambda t, y: event_fn(t.to(t0.dtype), field.unravel(y)).reshape(-1)
@@ -40,7 +87,7 @@ def until_event(
         if (crossed := (before != 0) & (signs != before)).any():
             break
     else:
-        return None
+        never_crossed()
     time = lambda theta: step.start + theta * (step.end - step.start)
     height = lambda at, _: (before * values(time(at), step.within(at)))[crossed].min()
     middle = torch.tensor(0.5).to(y0.real)
