@@ -19,6 +19,7 @@ WORKLOADS = [
     "batches.py",
     "work_precision.py",
     "relu.py",
+    "convolutions.py",
     "roots.py",
     "equilibrium.py layer",
     "pde.py bratu",
