@@ -7,19 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .arguments import Rule, axes_of, each, equals, pulled, times, typed
+from .arguments import Rule, axes_of, each, equals, pulled, times, typed, unseen
 
-
-@jax.custom_jvp
-def _unseen_greater(a: Array, b: Any) -> Array:
-    """`a > b`, under a custom rule so that no ODE solver takes it for a switch."""
-    return a > b
-
-
-@_unseen_greater.defjvp
-def _(primals: Any, tangents: Any) -> Any:
-    result = _unseen_greater(*primals)
-    return result, jnp.zeros_like(result, jax.dtypes.float0)
+# A field that takes a gradient jumps wherever a unit crosses its kink. Those are too many
+# to locate, and ReLU's kernel sees only its result, which is zero on all of one side. So,
+# as in Torch, their times have no derivative. Nor has softplus's guard against overflow.
+_above, _at_most = unseen(jnp.greater), unseen(jnp.less_equal)
 
 
 @jax.custom_jvp
@@ -28,7 +21,7 @@ def _unit_softplus(x: Array, threshold: Any) -> Array:
 
 
 def _softplus_slope(x: Array, threshold: Any) -> Array:
-    return jnp.where(_unseen_greater(x, threshold), 1, lax.logistic(x))
+    return jnp.where(_above(x, threshold), 1, lax.logistic(x))
 
 
 _unit_softplus.defjvps(lambda dx, y, x, limit: dx * _softplus_slope(x, limit), None)
@@ -48,12 +41,12 @@ def _elu(x: Array, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Arra
 def _elu_backward(
     g: Array, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Array
 ) -> Array:
-    negative = jnp.where(x < 0, x, 0)  # Torch's second derivative at zero is zero
+    negative = jnp.where(_above(0, x), x, 0)  # Torch's second derivative at zero is zero
     if is_result:
         below = negative + alpha * scale
     else:
         below = times(alpha * scale, jnp.exp(times(input_scale, negative)))
-    return g * jnp.where(x > 0, scale, times(input_scale, below))
+    return g * jnp.where(_above(x, 0), scale, times(input_scale, below))
 
 
 def _gelu(x: Array, approximate: str = "none") -> Array:
@@ -80,6 +73,10 @@ def _hardtanh(x: Array, low: Any = -1, high: Any = 1) -> Array:
     return jnp.where(x >= high, high, x)
 
 
+def _hardtanh_backward(g: Array, x: Array, low: Any, high: Any) -> Array:
+    return jnp.where(_at_most(x, low) | _at_most(high, x), 0, g)
+
+
 def _hardsigmoid(x: Array) -> Array:
     return _hardtanh(x + 3, 0, 6) / 6
 
@@ -88,8 +85,8 @@ def _softshrink(x: Array, size: Any = 0.5) -> Array:
     return jax.nn.relu(x - size) - jax.nn.relu(-x - size)
 
 
-def _outside(size: Any, x: Array, value: Array) -> Array:
-    return jnp.where(jnp.abs(x) <= size, 0, value)
+def _shrink_backward(g: Array, x: Array, size: Any) -> Array:
+    return jnp.where(_at_most(jnp.abs(x), size), 0, g)
 
 
 def _softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
@@ -113,14 +110,11 @@ def _log_softmax_backward(g: Array, y: Array, dim: int, dtype: Any) -> Array:
     return g - jnp.exp(y) * jnp.sum(g, axes_of(y, dim), keepdims=True)
 
 
-_WITH_PLAIN_BACKWARD: dict[str, Any] = {
+_FORWARD = {
     "mish": jax.nn.mish,
     "hardsigmoid": _hardsigmoid,
     "hardswish": lambda x: x * _hardsigmoid(x),
     "glu": lambda x, dim=-1: jax.nn.glu(x, dim),
-}
-_FORWARD = {
-    **_WITH_PLAIN_BACKWARD,
     "relu": jax.nn.relu,
     "sigmoid": lax.logistic,
     "silu": lambda x: x * lax.logistic(x),
@@ -133,32 +127,34 @@ _FORWARD = {
     "hardtanh": _hardtanh,
     "threshold": lambda x, limit, value: jnp.where(x <= limit, value, x),
     "softshrink": _softshrink,
-    "hardshrink": lambda x, size=0.5: _outside(size, x, x),
+    "hardshrink": lambda x, size=0.5: jnp.where(jnp.abs(x) <= size, 0, x),
     "log_sigmoid_forward": lambda x: (jax.nn.log_sigmoid(x), jnp.zeros_like(x)),
     "_softmax": _softmax,
     "_safe_softmax": safe_softmax,
     "_log_softmax": lambda x, dim, _: jax.nn.log_softmax(x, axes_of(x, dim)),
 }
-_BACKWARD = {
-    **{
-        name: lambda g, x, *rest, fn=fn: pulled(lambda x: fn(x, *rest), g, x)[0]
-        for name, fn in _WITH_PLAIN_BACKWARD.items()
-    },
+_BACKWARD: dict[str, Any] = {
+    "mish": lambda g, x: pulled(jax.nn.mish, g, x)[0],
+    "glu": lambda g, x, dim: pulled(lambda x: jax.nn.glu(x, dim), g, x)[0],
     "tanh": lambda g, y: g * jnp.conj(1 - y * y),
     "sigmoid": lambda g, y: g * jnp.conj(y * (1 - y)),
     "silu": _silu_backward,
     "gelu": _gelu_backward,
     "softplus": lambda g, x, beta, limit: g * _softplus_slope(times(beta, x), limit),
     "elu": _elu_backward,
-    "threshold": lambda g, x, limit: jnp.where(x <= limit, 0, g),
-    "leaky_relu": lambda g, x, slope, is_result: jnp.where(x > 0, g, slope * g),
+    "threshold": lambda g, x, limit: jnp.where(_at_most(x, limit), 0, g),
+    "leaky_relu": lambda g, x, slope, is_result: jnp.where(_above(x, 0), g, slope * g),
     "_prelu_kernel": lambda g, x, slope: (
-        jnp.where(x > 0, g, slope * g),
-        jnp.where(x > 0, 0, x * g),
+        jnp.where(_above(x, 0), g, slope * g),
+        jnp.where(_above(x, 0), 0, x * g),
     ),
-    "hardtanh": lambda g, x, low, high: jnp.where((x <= low) | (x >= high), 0, g),
-    "softshrink": lambda g, x, size: _outside(size, x, g),
-    "hardshrink": lambda g, x, size: _outside(size, x, g),
+    "hardtanh": _hardtanh_backward,
+    "hardsigmoid": lambda g, x: _hardtanh_backward(g / 6, x, -3, 3),
+    "hardswish": lambda g, x: (
+        g * jnp.where(_at_most(3, x), 1, _hardtanh_backward(x / 3 + 0.5, x, -3, 3))
+    ),
+    "softshrink": _shrink_backward,
+    "hardshrink": _shrink_backward,
     "log_sigmoid": lambda g, x, buffer: g * lax.logistic(-x),
 }
 

@@ -11,6 +11,7 @@ import torch
 from jax import Array, lax
 
 from ..._tensors import numpy_dtype
+from ..record import Unrecordable
 
 Rule = Callable[..., Any]
 Axes = int | Sequence[int] | None
@@ -82,6 +83,17 @@ def typed(fn: Callable[..., Any]) -> Rule:
     return rule
 
 
+def real_only(fn: Callable[..., Array]) -> Callable[..., Array]:
+    """For a function whose complex form takes another branch than Torch's."""
+
+    def checked(*args: Any) -> Array:
+        if any(map(jnp.iscomplexobj, args)):
+            raise Unrecordable(f"takes {fn.__name__} of a complex tensor")
+        return fn(*args)
+
+    return checked
+
+
 def each(wrap: Callable[..., Rule], functions: dict[str, Any]) -> dict[str, Rule]:
     return {name: wrap(fn) for name, fn in functions.items()}
 
@@ -97,8 +109,22 @@ def per_axis(sizes: int | Sequence[int], n: int) -> tuple[int, ...]:
     return sizes * n if len(sizes) == 1 else sizes
 
 
+def unseen(test: Callable[..., Array]) -> Callable[..., Array]:
+    """A comparison under a custom rule, which no ODE solver takes for a switch."""
+    hidden = jax.custom_jvp(test)
+
+    @hidden.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        result = hidden(*primals)
+        return result, np.zeros(result.shape, jax.dtypes.float0)
+
+    return hidden
+
+
 def transposed(linear: Callable[..., Any], shape: Sequence[int], y: Array) -> Array:
     """The transpose of a linear function on arrays of `shape`, applied to `y`."""
+    if y.dtype == bool:
+        return transposed(linear, shape, cast(y, np.int32)) != 0
     like = jax.ShapeDtypeStruct(tuple(shape), y.dtype)
     return jax.linear_transpose(linear, like)(y)[0]
 

@@ -4,6 +4,7 @@ Where Torch raises for a position out of range, a read gives NaN, and a write ma
 whole result NaN. Only some operations count a negative position from the end.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,17 @@ import numpy as np
 from jax import Array, lax
 
 from ..record import Unrecordable
-from .arguments import Rule, cast, each, is_inexact, plain, promoted, pulled, times
+from .arguments import (
+    Rule,
+    cast,
+    each,
+    is_inexact,
+    is_tensor,
+    plain,
+    promoted,
+    pulled,
+    times,
+)
 
 Indices = Sequence[Array | None]
 
@@ -30,7 +41,10 @@ def _key(indices: Indices) -> tuple[Any, ...]:
 
 
 def _read(x: Array, indices: Indices, wraps: bool = True) -> Array:
-    return x.at[_key(indices)].get(mode="fill", wrap_negative_indices=wraps)
+    # JAX narrows an index to 32 bits, which may bring it back into range.
+    pairs = zip(_key(indices), x.shape, strict=False)
+    key = [jnp.clip(i, -n - 1, n) if is_tensor(i) else i for i, n in pairs]
+    return x.at[tuple(key)].get(mode="fill", wrap_negative_indices=wraps)
 
 
 def _write(
@@ -184,7 +198,7 @@ def _searchsorted(
 _ALONG_AN_AXIS = {
     "gather": _gather,
     "scatter": _scatter,
-    "scatter_add": lambda *args: _scatter(*args, reduce="add"),
+    "scatter_add": functools.partial(_scatter, reduce="add"),
     "scatter_reduce": _scatter_reduce,
     "index_select": lambda x, dim, i: _read(x, _along(x, dim, i), wraps=False),
     "index_add": _index_add,

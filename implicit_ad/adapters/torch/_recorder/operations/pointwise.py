@@ -17,9 +17,13 @@ from .arguments import (
     is_inexact,
     plain,
     promoted,
+    real_only,
     times,
     typed,
+    unseen,
 )
+
+_is_nan = unseen(jnp.isnan)
 
 
 def absolute(x: Array) -> Array:
@@ -73,7 +77,7 @@ def _clamp(x: Array, low: Any = None, high: Any = None) -> Array:
         if bound is not None:
             x = jnp.where(beyond(x, bound), bound, x)
             if not isinstance(bound, int | float) or math.isnan(bound):
-                x = jnp.where(jnp.isnan(bound), bound, x)
+                x = jnp.where(_is_nan(bound), bound, x)
     return x
 
 
@@ -88,17 +92,17 @@ def _round(x: Array, decimals: int = 0) -> Array:
 def _sgn(x: Array) -> Array:
     if jnp.iscomplexobj(x):
         return away_from_zero(lambda z: z / jnp.abs(z), x)
-    return x if x.dtype == bool else jnp.where(jnp.isnan(x), 0, jnp.sign(x))
+    return x if x.dtype == bool else jnp.where(_is_nan(x), 0, jnp.sign(x))
 
 
 def _angle(x: Array) -> Array:
     if jnp.iscomplexobj(x):
         return away_from_zero(jnp.angle, x)
-    return jnp.where(jnp.isnan(x), math.nan, jnp.where(x < 0, math.pi, 0))
+    return jnp.where(_is_nan(x), math.nan, jnp.where(x < 0, math.pi, 0))
 
 
 def _ignoring_nan(wins: Callable[..., Array]) -> Callable[..., Array]:
-    return lambda a, b: jnp.where(wins(a, b) | jnp.isnan(b), a, b)
+    return lambda a, b: jnp.where(wins(a, b) | _is_nan(b), a, b)
 
 
 def _logit(x: Array, eps: Any = None) -> Array:
@@ -174,7 +178,7 @@ _ARITHMETIC = {
     "copysign": lambda a, b: jnp.where(jnp.signbit(b), -1, 1) * absolute(a),
     "heaviside": lambda x, at_zero: jnp.where(x == 0, at_zero, x > 0),
     "hypot": jnp.hypot,
-    "logaddexp": jnp.logaddexp,
+    "logaddexp": real_only(jnp.logaddexp),
     "logaddexp2": jnp.logaddexp2,
     "conj_physical": jnp.conj,
     "_conj_physical": jnp.conj,

@@ -10,7 +10,18 @@ from jax import Array
 
 from ..record import Unrecordable
 from .activations import safe_softmax
-from .arguments import Rule, axes_of, each, equals, plain, pulled, times, typed
+from .arguments import (
+    Rule,
+    axes_of,
+    cast,
+    each,
+    equals,
+    is_inexact,
+    plain,
+    pulled,
+    times,
+    typed,
+)
 from .reductions import norm
 
 
@@ -21,6 +32,8 @@ def matmul(a: Array, b: Array) -> Array:
 
 def _added(product: Callable[[Array, Array], Array]) -> Callable[..., Array]:
     def rule(c: Array, a: Array, b: Array, beta: Any = 1, alpha: Any = 1) -> Array:
+        if not is_inexact(a):
+            beta, alpha = cast(beta, a.dtype), cast(alpha, a.dtype)
         result = times(alpha, product(a, b))
         if equals(beta, 0):  # which ignores a NaN in `c`
             return result
@@ -62,7 +75,9 @@ def _attention(
     if attn_mask is not None:
         scores = scores + attn_mask
     if causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -math.inf)
+        scores = jnp.where(
+            jnp.tri(q.shape[-2], k.shape[-2], dtype=bool), scores, -math.inf
+        )
     # The second result is for the backward kernel, whose rule does not read it.
     return matmul(safe_softmax(scores, -1), v), jnp.zeros(scores.shape[:-1])
 

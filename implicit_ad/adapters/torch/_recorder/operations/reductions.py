@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .arguments import Axes, Rule, axes_of, cast, working
+from .arguments import Axes, Rule, axes_of, cast, real_only, working
 from .pointwise import absolute, away_from_zero, power
 
 
@@ -154,5 +154,5 @@ RULES: dict[str, Rule] = {
     "topk": _topk,
     "cumsum": _cumulative(lax.cumsum),
     "cumprod": _cumulative(lax.cumprod),
-    "logcumsumexp": _cumulative(lax.cumlogsumexp),
+    "logcumsumexp": _cumulative(real_only(lax.cumlogsumexp)),
 }

@@ -77,16 +77,18 @@ def _view_as_complex(x: Array) -> Array:
 def written(view: Callable[[Array], Array], whole: Array, part: Array) -> Array:
     """`whole`, with `part` for its `view`. A view only selects entries, so its transpose
     puts them back in their places."""
-    kind = np.dtype(np.int32) if whole.dtype == bool else whole.dtype
-    placed = transposed(view, whole.shape, cast(part, kind))
-    if part.size != whole.size:
-        covered = transposed(view, whole.shape, jnp.ones(part.shape, kind))
-        placed = jnp.where(covered != 0, placed, whole)
-    return cast(placed, whole.dtype)
+    placed = transposed(view, whole.shape, part)
+    if part.size == whole.size:
+        return placed
+    return jnp.where(
+        transposed(view, whole.shape, jnp.ones(part.shape, bool)), placed, whole
+    )
 
 
 def _scatter(view: Callable[..., Array]) -> Rule:
-    return lambda specs, x, part, *args: written(lambda x: view(x, *args), x, part)
+    return lambda specs, x, part, *args: written(
+        lambda x: view(x, *args), x, cast(part, x.dtype)
+    )
 
 
 def _backward(view: Callable[..., Array]) -> Rule:
