@@ -3,7 +3,8 @@
     python benchmarks/torch_training.py [spiral] [network] [latent] [flow] [block]
     python benchmarks/torch_training.py memory
 
-Both sides have the same tolerances, in float32. Errors are against a float64 solve.
+Both sides have the same tolerances. All but the network are in float32, and errors are
+against a tight solve in float64.
 """
 
 import copy
@@ -56,11 +57,12 @@ class Spiral(Model):
 
 
 class Network(Model):
-    title, tolerances = "A 64 × 16 network", {"rtol": 1e-5, "atol": 1e-7}
+    title, tolerances = "A 64 × 16 network", {"rtol": 1e-6, "atol": 1e-8}
 
     def __init__(self):
-        net = mlp([16, 64, 64, 16], nn.Tanh)
-        super().__init__(net, torch.randn(64, 16), torch.linspace(0, 5, 10))
+        net = mlp([16, 64, 16], nn.Tanh)
+        super().__init__(net, torch.randn(64, 16), torch.tensor([0.0, 2]))
+        self.double()
 
 
 class Latent(Model):

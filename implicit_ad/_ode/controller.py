@@ -9,6 +9,7 @@ from jaxtyping import Array, Int
 
 from .._compile.trees import stop_gradient
 from .._core.vectors import Flag, Scalar, Vector, max_norm
+from .norms import Groups
 
 # Hairer, Norsett & Wanner, Solving ODEs I, section II.4, with the proportional term of
 # Solving ODEs II, section IV.2.
@@ -16,6 +17,9 @@ _SAFETY = 0.9
 _MAX_GROWTH = 10.0
 _MAX_SHRINK = 0.2
 _PROPORTIONAL = 0.04
+# An explicit method's first step would just meet the tolerance if the solution were an
+# exponential, as in the codes of Shampine & Reichelt, SIAM J. Sci. Comput. 18, 1 (1997).
+_FIRST, _FIRST_OF_SPAN = 0.8, 0.1
 
 
 class ControllerState(eqx.Module):
@@ -34,6 +38,7 @@ class Controller(eqx.Module):
     dt0: Scalar | None
     dtmax: Scalar | None
     order: int = eqx.field(static=True)
+    implicit: bool = eqx.field(static=True)
 
     @classmethod
     def of(cls, stepper: Any, dtype: jnp.dtype) -> "Controller":
@@ -43,7 +48,7 @@ class Controller(eqx.Module):
         # The direction of time comes from `ts`, so the sign of a size says nothing.
         cast = lambda x: x if x is None else abs(stop_gradient(jnp.asarray(x, dtype)))
         dt, dt0, dtmax = map(cast, sizes)
-        return cls(dt, dt0, dtmax, stepper.error_order or stepper.order)
+        return cls(dt, dt0, dtmax, stepper.error_order or stepper.order, stepper.implicit)
 
     @property
     def valid(self) -> Flag:
@@ -51,12 +56,18 @@ class Controller(eqx.Module):
         return jnp.array([True, *(x > 0 for x in sizes)]).all()
 
     def start(
-        self, t: Scalar, span: Scalar, y: Vector, slope: Vector, scale: Vector
+        self, t: Scalar, span: Scalar, y: Vector, slope: Vector, groups: Groups
     ) -> ControllerState:
+        """`y` and its `slope` are in units of the tolerance."""
         size = self.dt if self.dt is not None else self.dt0
         if size is None:
-            time_scale = jnp.maximum(max_norm(y / scale), 1) / max_norm(slope / scale)
-            size = jnp.clip(0.01 * time_scale.astype(t.dtype), 1e-14 * span, 0.01 * span)
+            # A stiff problem may start in a layer that its slope does not show.
+            norm = max_norm if self.implicit else groups.largest_rms
+            height = jnp.maximum(norm(y), 1)
+            own = 0.01 if self.implicit else _FIRST * height ** (-1 / self.order)
+            longest = (0.01 if self.implicit else _FIRST_OF_SPAN) * span
+            size = (own * height / norm(slope)).astype(t.dtype)
+            size = jnp.clip(size, 1e-14 * span, longest)
         size = size if self.dt is not None else self._bound(t, size)
         return ControllerState(size, jnp.ones_like(t), t, jnp.int32(0))
 

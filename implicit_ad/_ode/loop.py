@@ -116,10 +116,11 @@ class _Loop:
         if tolerance.ceiling is not None and equation.adaptive and self.finds_units:
             units = Units.start(equation.groups(y), y, span.astype(y.dtype) * slope)
             tolerance = units.tolerance(tolerance)
-        code = problem.check_start(node)
+        code, scale = problem.check_start(node), tolerance.scale(y)
+        scaled = y / scale, slope / scale, equation.groups(y)
         return _LoopState(
             node=node,
-            controller=problem.controller.start(t, span, y, slope, tolerance.scale(y)),
+            controller=problem.controller.start(t, span, *scaled),
             units=units,
             events=EventState.start(problem.events, t, y) if problem.events else None,
             switches=None if node.modes is None else SwitchState.start(node.modes, t),

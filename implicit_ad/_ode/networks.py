@@ -16,23 +16,26 @@ from .switches.kinds import bodies
 
 _PRODUCTS = "dot_general", "conv_general_dilated"
 _REARRANGING = "transpose", "reshape", "squeeze", "convert_element_type"
+_SCALING = "mul", "broadcast_in_dim"
 
 
 @dataclasses.dataclass(frozen=True)
 class _Value:
     """It is made from these `arrays`, and `moves` if from the state too. It is `hidden`
-    after a product with weights, and an `output` straight after a second one."""
+    after a product with weights, an `output` straight after a second one, and
+    `normalised` from a reciprocal root up to the next sum."""
 
     arrays: frozenset[int] = frozenset()
     moves: bool = False
     hidden: bool = False
     output: bool = False
+    normalised: bool = False
 
 
 def network_arrays(program: Program, trained: Collection[int]) -> set[int]:
     """Those `trained` constants of `program(*consts, t, y)` that are the weights and
-    biases on either side of a wide hidden layer."""
-    found: set[int] = set()
+    biases on either side of a wide hidden layer, or of that network's normalisations."""
+    found, affine = set[int](), set[int]()
 
     def apply(_: int, eqn: Any, inputs: list[_Value]) -> list[_Value]:
         name, code = eqn.primitive.name, bodies(eqn)
@@ -47,17 +50,22 @@ def network_arrays(program: Program, trained: Collection[int]) -> set[int]:
             output = hidden and _width(eqn) ** 2 > LARGE
             found.update(arrays if output else ())
             return [_Value(arrays, moves, True, output)]
+        normalised = any(x.normalised for x in inputs)
+        if weighs and normalised and name in ("add", "mul"):
+            affine.update(*(x.arrays for x in inputs if not x.moves))
+        normalised = name == "rsqrt" or (normalised and name in _SCALING)
         if moves and not (name == "add" and hidden):
             # A factor, such as a rate constant, is neither a weight nor a bias.
             arrays = frozenset[int]().union(*(x.arrays for x in inputs if x.moves))
         elif weighs and any(x.output for x in inputs):
             found.update(arrays)
-        return [_Value(arrays, moves, hidden)] * len(eqn.outvars)
+        return [_Value(arrays, moves, hidden, False, moves and normalised)] * len(eqn.outvars)
 
     count = len(program.jaxpr.invars) - 1
     inputs = [_Value(frozenset({i} & set(trained))) for i in range(count)]
     interpret(program.jaxpr, [*inputs, _Value(moves=True)], apply, lambda _: _Value())
-    return found
+    wide = {i for i in affine if program.jaxpr.invars[i].aval.size ** 2 > LARGE}
+    return found | wide if found else found
 
 
 def _width(eqn: Any) -> int:
