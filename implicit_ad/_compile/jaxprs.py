@@ -69,6 +69,14 @@ def interpret(
     return list(map(read, jaxpr.outvars))
 
 
+def scan_counts(eqn: Any) -> tuple[int, int]:
+    """How many inputs of a scan every trip shares, and how many it carries."""
+    body = getattr(eqn.params["jaxpr"], "jaxpr", eqn.params["jaxpr"])
+    whole = lambda xs, ys: sum(x.aval.ndim == y.aval.ndim for x, y in zip(xs, ys))  # noqa: B905
+    carried = whole(eqn.outvars, body.outvars)
+    return whole(eqn.invars, body.invars) - carried, carried
+
+
 def as_function(eqn: Any) -> Callable[[list], list]:
     """What an equation computes, from a list of its inputs."""
 

@@ -25,7 +25,8 @@ F = TypeVar("F", bound=Callable)
 _COLLECTIVES = "psum", "pmax", "pmin", "ppermute", "all_", "reduce_scatter", "ragged_all_"
 # The fields of events and solvers that hold a user's function, and where `args` is
 # among its arguments.
-_FUNCTIONS = {"condition": 2, "reset": 2, "on_jump": 3, "save": 2, "preconditioner": None}
+_FUNCTIONS = {"condition": 2, "reset": 2, "on_jump": 3, "save": 2}
+_FUNCTIONS |= {"equalities": 1, "inequalities": 1, "preconditioner": 0}
 
 
 def on_any_mesh(*, time: bool = False, objective: bool = False) -> Callable[[F], F]:
@@ -83,7 +84,8 @@ def _find_boundary(inputs: dict[str, Any], time: bool) -> Boundary | None:
     y0 = jax.tree.map(lambda x: number(jnp.asarray(x)), inputs["y0"])
     lead = (jnp.zeros(()),) * time
     with quiet(True):
-        traced = trace(lambda p: p[0](*p[1:]), (fn, *lead, y0, args))
+        fns = [fn, *filter(callable, map(inputs.get, ("equalities", "inequalities")))]
+        traced = trace(lambda p: [f(*p[1:]) for f in p[0]], (fns, *lead, y0, args))
     outputs = [v.aval for v in traced.program.jaxpr.outvars]
     if mesh.manual_axes:
         others = [v for k, v in list(inputs.items())[1:] if k != "args"]

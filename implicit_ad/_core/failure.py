@@ -1,6 +1,7 @@
 """What a failed solve does: raise, or give a NaN derivative that can be masked."""
 
 import enum
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -10,7 +11,9 @@ from jaxtyping import Array, Int, PyTree
 
 from .._compile.context import quiet
 from .._compile.trees import is_inexact, is_tracer
-from .results import Code
+from .results import Code, Messages
+
+_PLAIN = Messages()
 
 
 class OnFailure(enum.Enum):
@@ -27,10 +30,10 @@ class OnFailure(enum.Enum):
             return cls.FLAG
         return cls.POISON if quiet.value else cls.RAISE
 
-    def report(self, code: Int[Array, ""], tree: PyTree) -> PyTree:
-        """`tree`, after acting on a `code` that is not success."""
+    def report(self, code: Int[Array, ""], tree: PyTree, texts: Messages = _PLAIN) -> Any:
+        """`tree`, after acting on a `code` that is not success. It indexes `texts`."""
         if self is OnFailure.RAISE:
-            return raise_on(code, tree)
+            return raise_on(code, tree, texts)
         if self is OnFailure.POISON:
             poison = jnp.where(code == Code.success, 0.0, jnp.nan)
             add = lambda x: x + poison.astype(x.dtype) if is_inexact(x) else x
@@ -38,15 +41,15 @@ class OnFailure(enum.Enum):
         return tree
 
 
-def raise_on(code: Int[Array, ""], tree: PyTree) -> PyTree:
+def raise_on(code: Int[Array, ""], tree: PyTree, texts: Messages = _PLAIN) -> PyTree:
     """`tree`, or an error with the message of `code` unless that is success."""
     if not is_tracer(code):
         if code != Code.success:
-            raise eqx.EquinoxRuntimeError(Code(int(code)).message)
+            raise eqx.EquinoxRuntimeError(texts[int(code)])
         return tree
     # Tangents and cotangents go through `passed` as well, so that the check survives
     # in a program that returns only a derivative.
-    passed = _one_unless(code)
+    passed = _one_unless(code, texts)
 
     def after_check(x: Any) -> Any:
         if eqx.is_array(x) and x.dtype == bool:
@@ -56,8 +59,7 @@ def raise_on(code: Int[Array, ""], tree: PyTree) -> PyTree:
     return jax.tree.map(after_check, tree)
 
 
-@jax.jit
-def _one_unless(code: Int[Array, ""]) -> Array:
+@functools.partial(jax.jit, static_argnums=1)
+def _one_unless(code: Int[Array, ""], texts: Any) -> Array:
     """It raises or, where Equinox is set not to, is NaN."""
-    messages = [c.message for c in Code]
-    return eqx.branched_error_if(jnp.float32(1), code != Code.success, code, messages)
+    return eqx.branched_error_if(jnp.float32(1), code != Code.success, code, texts)

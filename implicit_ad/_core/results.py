@@ -1,5 +1,6 @@
 """Why a solve stopped, and what to try."""
 
+import dataclasses
 import enum
 from typing import Any
 
@@ -63,7 +64,9 @@ class Code(enum.IntEnum):
     unconverged_derivative = (
         "The linear solve for the derivative did not converge, and the Jacobian may be "
         "singular. For a minimum or a fit, try float64, or unknowns that are less "
-        f"correlated. Otherwise try another `linear_solver`. {_KRYLOV_ADVICE}"
+        "correlated. With constraints, check that dependent ones move together, and that "
+        "`smoothing` has a centre: a point strictly inside them all, that is not pushed "
+        f"to infinity. Otherwise try another `linear_solver`. {_KRYLOV_ADVICE}"
     )
     bad_settings = (
         "A setting is out of range. Use tolerances that are not negative, and a `dt`, "
@@ -165,6 +168,32 @@ class Code(enum.IntEnum):
         "`on_jump` gave a state that is not finite (NaN or infinite). Check the doses. "
         "To pad a table, give the unused entries a time of `inf`."
     )
+    infeasible = (
+        "The constraints are infeasible: they contradict each other or the bounds, or "
+        "are not convex and have no solution near `y0`. Check their signs, which are "
+        "`equalities = 0` and `inequalities <= 0`, or try another `y0`."
+    )
+    unbounded = (
+        "The objective is unbounded: it keeps falling as the unknowns grow, and no "
+        "constraint stops them. Add a bound, or check the signs of `inequalities <= 0`."
+    )
+    nonfinite_constraint = (
+        "A constraint is not finite (NaN or infinite) at the initial guess `y0`. Check "
+        "`args`, and start inside its domain. Only `bounds` keep the solver there."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Messages:
+    """Indexed by a code, plus the number of codes for each of the `constraints`' names up
+    to the one that is to blame."""
+
+    constraints: Any = None
+
+    def __getitem__(self, key: int) -> str:
+        blamed, code = divmod(key, len(Code))
+        worst = f" The worst constraint is {self.constraints[blamed - 1]}." if blamed else ""
+        return Code(code).message + worst
 
 
 class Result(eqx.Module):
@@ -178,25 +207,43 @@ class Result(eqx.Module):
     @property
     def name(self) -> Any:
         """A short identifier, such as `"success"` or `"max_steps"`."""
-        return self._look_up([code.name for code in Code])
+        return _look_up(lambda code: Code(code).name, self.code)
 
     @property
     def message(self) -> Any:
         """The cause, and what to try."""
-        return self._look_up([code.message for code in Code])
-
-    def _look_up(self, texts: list[str]) -> Any:
-        code = self.code.tolist() if hasattr(self.code, "tolist") else self.code
-        return np.asarray(np.array(texts, object)[np.asarray(code)], object).tolist()
+        return _look_up(Messages().__getitem__, self.code)
 
     def __repr__(self) -> str:
         try:
             return f"Result({self.name}: {self.message})"
-        except (IndexError, NotImplementedError, TypeError):  # It has no value yet.
+        except (NotImplementedError, TypeError, ValueError):  # It has no value yet.
             return f"Result({self.code})"
 
     def __pdoc__(self, **_: Any) -> wadler_lindig.AbstractDoc:
         return wadler_lindig.TextDoc(repr(self))
+
+
+class ConstrainedResult(Result):
+    """Its message also names the worst constraint, if one is violated."""
+
+    _key: Int[Array, "..."]
+    _messages: Messages = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, code: Array, worst: Array, names: Any) -> "ConstrainedResult":
+        """`worst` indexes the `names`, or is -1."""
+        key = jnp.where(code == Code.success, 0, code + len(Code) * (worst + 1))
+        return cls(code, key, Messages(names))
+
+    @property
+    def message(self) -> Any:
+        return _look_up(self._messages.__getitem__, self._key)
+
+
+def _look_up(text: Any, keys: Any) -> Any:
+    keys = keys.tolist() if hasattr(keys, "tolist") else keys
+    return np.vectorize(lambda key: text(int(key)), [object])(keys).tolist()
 
 
 def first_failure(*checks: tuple[Any, Any]) -> Int[Array, ""]:

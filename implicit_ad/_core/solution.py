@@ -36,6 +36,14 @@ class EventRecord(eqx.Module):
     count: Int[Array, ""]
 
 
+class Multipliers(eqx.Module):
+    """Those of the Lagrangian, `objective + multipliers . constraints`. Each is shaped like
+    its constraints, or is `None`. An inequality's is not negative."""
+
+    equalities: PyTree
+    inequalities: PyTree
+
+
 class History(eqx.Module):
     """A nonlinear solve after each of its steps, and then NaN up to `max_steps`.
 
@@ -81,6 +89,8 @@ class Solution(eqx.Module):
         step_ts: Given `dense=True`: the start and the end of each step, then NaN.
         history: Given `history=True`: `.residual_norm`, `.objective` and `.step_norm`
             after each step of a nonlinear solve, and `.plot()`.
+        multipliers: Given constraints: `.equalities` and `.inequalities`, shaped like
+            them. Each is the slope of the optimal objective in its constraint's value.
     """
 
     value: PyTree
@@ -93,9 +103,10 @@ class Solution(eqx.Module):
     step_ts: Float[Array, " steps"] | None = None
     _dense: Callable | None = None
     history: History | None = None
+    multipliers: Multipliers | None = None
 
     def __repr__(self) -> str:
-        names = "value", "ok", "result", "stats", "aux", "event", "records"
+        names = "value", "ok", "result", "stats", "aux", "event", "records", "multipliers"
         parts = [(name, getattr(self, name)) for name in names]
         show = lambda x: eqx.tree_pformat(x, short_arrays=False).replace("\n", "\n  ")
         lines = [f"  {name}={show(x)},\n" for name, x in parts if jax.tree.leaves(x)]

@@ -61,14 +61,14 @@ def _automatic(system: System) -> Backend:
     if system.shrinks and not spanned.value and (backend := _symbolic(system)):
         return backend
     if n <= _MAX_DENSE and not spanned.value:
-        return _dense(system)
+        return dense_backend(system)
     if spanned.value or _on_many_devices(system):
         return Iterative.of(Krylov(), system)
     if (pattern := _worthwhile_pattern(system)) is not None:
         return Sparse.of(pattern, system, elsewhere=_matrix_free(system))
     # A step solves many times with one matrix, and is retried shorter if that fails.
     if system.stepper and n <= _MAX_DENSE_STEPPER:
-        return _dense(system)
+        return dense_backend(system)
     return Iterative.of(Krylov(), system) if system.stepper else _matrix_free(system)
 
 
@@ -125,11 +125,11 @@ def _cheap_pattern(system: System) -> Pattern | None:
 
 def _matrix_free(system: System) -> Backend:
     if system.y.size <= _MAX_HYBRID:
-        return Hybrid.of(system, _dense(system))
+        return Hybrid.of(system, dense_backend(system))
     return Iterative.of(Krylov(), system)
 
 
-def _dense(system: System) -> Backend:
+def dense_backend(system: System) -> Backend:
     if system.stepper and system.y.size <= _MAX_INVERSE:
         return Inverse("tiny" if system.y.size <= _MAX_TINY else "dense", stepper=True)
     if system.y.size <= _MAX_TINY or portable.value:

@@ -10,12 +10,14 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from .._compile.custom_jvp import fixed_custom_jvp
 from .._compile.tracing import trace
-from .._compile.trees import floats, partial_jvp, with_floats, without_zeros
+from .._compile.trees import floats, partial_jvp, stop_gradient, with_floats, without_zeros
 from .._core.failure import OnFailure
-from .._core.vectors import Vector, all_finite, length
+from .._core.masking import differentiate_if
+from .._core.vectors import Flag, Vector, all_finite, length
 from .._implicit import Rule, root_of
 from .._linear.backend import Backend, Factors, Matvec, Operator
 from .problem import Problem
@@ -204,6 +206,22 @@ def _implicit(problem: Problem, y: Vector, backend: Backend, run: Run) -> Vector
     on_failure = OnFailure.RAISE if run.throw else OnFailure.FLAG
     residual = trace(lambda problem, y: problem.residual(y), problem, y)
     return root_of(Rule(backend, on_failure, run._correction, linearise), y, residual)
+
+
+@eqx.filter_jit
+def differentiable(inputs: tuple, usable: Flag, has_aux: bool) -> tuple[Vector, PyTree]:
+    """The answer and the aux there, with their derivatives."""
+
+    def attach(inputs: tuple) -> tuple[Vector, PyTree]:
+        adjoint, problem, y, run = inputs
+        y = problem.on_bounds(adjoint.attach(problem, y, run))
+        return y, problem.aux(y) if has_aux else None
+
+    _, problem, y, run = stop_gradient(inputs)
+    if run.throw:
+        return attach(inputs)
+    fallback = y, problem.aux(y) if has_aux else None
+    return differentiate_if(usable, attach, inputs, fallback)
 
 
 def with_derivative_of(fn: Callable, y: Vector, inputs: tuple) -> Vector:

@@ -118,6 +118,9 @@ def minimise(
     throw: bool = True,
     history: bool = False,
     progress: bool = False,
+    equalities: Callable | None = None,
+    inequalities: Callable | None = None,
+    smoothing: Any = None,
 ) -> Solution:
     """Find a local minimum of `fn(y, args)`.
 
@@ -130,6 +133,13 @@ def minimise(
             its options. Also `External`, or an Optimistix minimiser.
         bounds: `(lower, upper)`, each a scalar, a pytree like `y0` or `None`.
             The derivative follows the active set, and flows into a bound that is active.
+        equalities: `equalities(y, args)` is to be zero. It returns any pytree, and need
+            not hold at `y0`. With constraints the method is an interior-point one,
+            `solver` is `None` or `Newton(...)`, and there are `sol.multipliers`.
+        inequalities: `inequalities(y, args)` is to be at most zero.
+        smoothing: The value stays exact, but the derivative is taken where each
+            inequality's and finite bound's slack times its multiplier is this number.
+            That is approximate, for training through a linear program or a contact.
 
     Example:
         ```python
@@ -155,6 +165,9 @@ def least_squares(
     throw: bool = True,
     history: bool = False,
     progress: bool = False,
+    equalities: Callable | None = None,
+    inequalities: Callable | None = None,
+    smoothing: Any = None,
 ) -> Solution:
     """Find a local minimum of the sum of squares of `fn(y, args)`.
 
@@ -168,6 +181,9 @@ def least_squares(
             set its options. Also `External`, or an Optimistix solver.
         bounds: `(lower, upper)`, each a scalar, a pytree like `y0` or `None`.
             The derivative follows the active set, and flows into a bound that is active.
+        equalities: As for `minimise`, whose objective is here half the sum of squares.
+        inequalities: As for `minimise`.
+        smoothing: As for `minimise`.
 
     Example:
         ```python

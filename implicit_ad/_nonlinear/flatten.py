@@ -10,6 +10,7 @@ from jaxtyping import Array, PyTree
 
 from .._compile.context import quiet
 from .._compile.tracing import Traced, trace
+from .._compile.trees import is_tracer
 from .._core.layout import Layout, as_arrays, promote
 from .._core.mistakes import calling
 from .._core.reverse_rules import with_forward_mode
@@ -35,6 +36,16 @@ def flatten(
         layout = Layout.of(y0)
         y = layout.flatten(y0)
         return with_forward_mode(trace(flat_fn, (fn, args), y).pinned()), y, layout
+
+
+def smoothing_of(smoothing: Any, y: Vector) -> Scalar | None:
+    """The user's `smoothing`, which has no derivative."""
+    if smoothing is None:
+        return None
+    number = eqx.is_array_like(smoothing) and jnp.ndim(smoothing) == 0
+    if not (number and (is_tracer(smoothing) or 0 <= smoothing < jnp.inf)):
+        raise ValueError(f"`smoothing` must be a scalar that is not negative: {smoothing!r}.")
+    return jax.lax.stop_gradient(jnp.asarray(smoothing, y.dtype))
 
 
 def output_and_aux(out: Any) -> tuple[PyTree, PyTree]:

@@ -92,7 +92,7 @@ class Minimum(Problem):
         return self.fn(y)[0]
 
     def merit_and_gradient(self, y: Vector) -> tuple[Scalar, Vector]:
-        return _value_and_gradient(self.merit, y)
+        return value_and_gradient(self.merit, y)
 
     def residual(self, y: Vector) -> Vector:
         at_bounds = self.on_bounds(y)
@@ -138,7 +138,7 @@ class Fit(Minimum):
             return dot(misfit, jax.lax.stop_gradient(misfit)), misfit
 
         def parts(y: Vector) -> tuple[Array, Array]:
-            both = lambda y: _value_and_gradient(weighted, y, has_aux=True)
+            both = lambda y: value_and_gradient(weighted, y, has_aux=True)
             (_, jacobian), second = jax.jacfwd(both)(y)
             return jacobian, second + jnp.diag(~free).astype(y.dtype)
 
@@ -154,7 +154,7 @@ def _hessian_product(jacobian: Array, second: Array, v: Vector) -> Vector:
     return matmul(matmul(jacobian, v), jacobian) + matmul(second, v)
 
 
-def _value_and_gradient(fn: Callable, y: Vector, has_aux: bool = False) -> tuple:
+def value_and_gradient(fn: Callable, y: Vector, has_aux: bool = False) -> tuple:
     try:
         return jax.value_and_grad(fn, has_aux=has_aux)(y)
     except ValueError:

@@ -11,13 +11,13 @@ from .._core.vectors import Flag, Scalar, Vector, dot, maxima
 from .evaluation import Evaluation
 from .problem import Problem
 
-_SUFFICIENT_DECREASE, _POOR, _GOOD = 1e-4, 0.25, 0.75
+SUFFICIENT_DECREASE, _POOR, _GOOD = 1e-4, 0.25, 0.75
 _MIN_FRACTION = 2.0**-30
 
 
 def armijo(fraction: Scalar) -> Scalar:
     """How much of the residual a trial at this `fraction` of a step may leave."""
-    return 1 - jnp.maximum(_SUFFICIENT_DECREASE * fraction, jnp.finfo(fraction.dtype).eps)
+    return 1 - jnp.maximum(SUFFICIENT_DECREASE * fraction, jnp.finfo(fraction.dtype).eps)
 
 
 class Backtracking(NamedTuple):
@@ -84,7 +84,7 @@ class TrustRadius(NamedTuple):
         ratio, step = (at.merit - self.merit) / self.predicted, at.y - self.y
         change = (self.slope + dot(jnp.where(step == 0, 0, at.residual), step)) / 2
         ratio = jnp.where(self.hidden & (ratio < _POOR), change / self.predicted, ratio)
-        accepted = at.fresh & (self.predicted < 0) & (ratio > _SUFFICIENT_DECREASE)
+        accepted = at.fresh & (self.predicted < 0) & (ratio > SUFFICIENT_DECREASE)
         grown = jnp.maximum(self.radius, jnp.where(ratio > _GOOD, 2 * self.length, 0))
         shrunk = jnp.fmin(jnp.where(self.length > 0, self.length, jnp.inf), self.radius)
         return accepted, jnp.where(accepted & (ratio >= _POOR), grown, shrunk / 2)
@@ -99,7 +99,7 @@ class TrustRadius(NamedTuple):
         (relative,) = maxima(jnp.where(step == 0, 0, step / self.y))
         short = relative <= 4 * problem.layout.eps**0.5
         hidden = short | (-self.predicted <= noise)
-        share = jnp.where(mendable, _POOR, _SUFFICIENT_DECREASE).astype(step.dtype)
+        share = jnp.where(mendable, _POOR, SUFFICIENT_DECREASE).astype(step.dtype)
         target = self.merit + jnp.where(hidden, noise, share * self.predicted)
         target = jnp.where(short, jnp.finfo(step.dtype).max, target)
         return self._replace(hidden=hidden), target

@@ -15,18 +15,18 @@ from .._compile.calls import as_solve, in_groups, unless_many
 from .._compile.context import cannot_tighten, step_limit
 from .._compile.trees import stop_gradient, when
 from .._core.failure import OnFailure
-from .._core.masking import differentiate_if
 from .._core.mistakes import require, wrong_kind
 from .._core.results import Code, Result
 from .._core.samples import Samples
 from .._core.solution import Label, Solution
-from .._core.vectors import Flag, Vector
+from .._core.vectors import Vector
 from .._linear.backend import System
 from .._linear.choice import choose, refined
 from .accuracy import Accuracy
-from .adjoints import AbstractNonlinearAdjoint, ImplicitAdjoint, Run
+from .adjoints import AbstractNonlinearAdjoint, ImplicitAdjoint, Run, differentiable
 from .batches import plain_newton
 from .bounds import Box
+from .constrained.solve import solve_constrained
 from .driver import Driver, Outcome
 from .flatten import flatten
 from .problem import Problem
@@ -34,6 +34,8 @@ from .solvers.base import Method
 from .solvers.choice import as_method, choose_solver
 from .solvers.external import Answer, External
 from .solvers.newton import Newton, Robust
+
+_CONSTRAINED = "equalities", "inequalities", "smoothing"
 
 
 def solve(kind: Any, fn: Callable, y0: PyTree, args: Any, **keywords: Any) -> Solution:
@@ -49,6 +51,9 @@ def solve(kind: Any, fn: Callable, y0: PyTree, args: Any, **keywords: Any) -> So
         )
     if given.progress:
         require("tqdm", "progress")
+    if kind.minimises and any(keywords[name] is not None for name in _CONSTRAINED):
+        given.adjoint = adjoint
+        return solve_constrained(kind, fn, y0, args, given)
     traced, y, layout = flatten(kind, fn, y0, args, given.has_aux)
     axis = keywords.get("batch_axis")
     samples = None if axis is None else Samples.along(axis, layout)
@@ -81,7 +86,7 @@ def solve(kind: Any, fn: Callable, y0: PyTree, args: Any, **keywords: Any) -> So
     ok = outcome.code == Code.success
     usable = ok | (lenient & (outcome.code == Code.max_steps))
     near = near if outcome.held is None else replace(near, held=outcome.held)
-    y, aux = _differentiable((adjoint, near, outcome.y, run), usable, given.has_aux)
+    y, aux = differentiable((adjoint, near, outcome.y, run), usable, given.has_aux)
     # Outside jit, so that an eager call raises a plain Python error.
     y, aux, ok = on_failure.report(jnp.where(usable, 0, outcome.code), (y, aux, ok))
     stats = vars(outcome.stats) | {"linear_solver": Label(backend.name)}
@@ -107,22 +112,6 @@ def _iterate(inputs: tuple[Problem, Method, Vector], settings: tuple) -> Outcome
     if plain and problem.backend.tiny and not (any(watched) or problem.unrolled):
         return unless_many(run, run_many, inputs)
     return run(inputs)
-
-
-@eqx.filter_jit
-def _differentiable(inputs: tuple, usable: Flag, has_aux: bool) -> tuple[Vector, PyTree]:
-    """The answer and the aux there, with their derivatives."""
-
-    def attach(inputs: tuple) -> tuple[Vector, PyTree]:
-        adjoint, problem, y, run = inputs
-        y = problem.on_bounds(adjoint.attach(problem, y, run))
-        return y, problem.aux(y) if has_aux else None
-
-    _, problem, y, run = stop_gradient(inputs)
-    if run.throw:
-        return attach(inputs)
-    fallback = y, problem.aux(y) if has_aux else None
-    return differentiate_if(usable, attach, inputs, fallback)
 
 
 def _replay(solver: Method, y0: Vector, steps: Array, most: int, problem: Any) -> Vector:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from ..._compile.jaxprs import as_function, interpret
+from ..._compile.jaxprs import as_function, interpret, scan_counts
 
 _WRITES = "dynamic_update_slice", "scatter", "scatter-add"
 
@@ -57,10 +57,8 @@ def through_scan(eqn: Any, inputs: list, run: Callable, check: Callable) -> list
 class _Scan:
     def __init__(self, eqn: Any) -> None:
         self.eqn, self.body, self.trips = eqn, eqn.params["jaxpr"], eqn.params["length"]
-        self.jaxpr = jaxpr = getattr(self.body, "jaxpr", self.body)
-        whole = lambda xs, ys: sum(x.aval.ndim == y.aval.ndim for x, y in zip(xs, ys))  # noqa: B905
-        self.count = whole(eqn.outvars, jaxpr.outvars)
-        self.first = whole(eqn.invars, jaxpr.invars) - self.count
+        self.jaxpr = getattr(self.body, "jaxpr", self.body)
+        self.first, self.count = scan_counts(eqn)
         self.writes = {k: e for k in range(self.count) if (e := self._write(k))}
         self.read = [k for k in range(self.count) if k not in self.writes]
         types = (eqn.outvars[k].aval for k in self.read)

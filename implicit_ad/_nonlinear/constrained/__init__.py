@@ -1,0 +1,1 @@
+"""Minima and fits under constraints: an interior-point method, then the active set."""

@@ -1,0 +1,138 @@
+"""The program to second order at a point: by matrices or, if it is large, by products."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from ..._core.vectors import Mask, Scalar, Vector, dot, matmul, noise
+from ..._linear.backend import Matvec, map_products
+from ..problem import value_and_gradient
+from .program import Program
+
+_PROBES = 4
+
+
+class Linear(NamedTuple):
+    """A matrix `A`, with its `entries` if they are formed."""
+
+    times: Matvec
+    transposed: Matvec
+    entries: Any = None
+
+    @classmethod
+    def of(cls, a: Array) -> "Linear":
+        return cls(lambda v: matmul(a, v), lambda v: matmul(v, a), a)
+
+    @property
+    def T(self) -> "Linear":
+        entries = None if self.entries is None else self.entries.T
+        return Linear(self.transposed, self.times, entries)
+
+    def norms(self, v: Vector) -> Vector:
+        """The length of each row of `A diag(v)`, or an estimate from random signs."""
+        if self.entries is not None:
+            return jnp.sqrt(jnp.sum((self.entries * v[None]) ** 2, axis=1))
+        probe = lambda seed: jnp.abs(self.times(v * noise(v, seed)))
+        return jax.lax.map(probe, jnp.arange(_PROBES)).max(axis=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Expansion:
+    """At `y`: the objective, its gradient, and the `values` of the rows that are `present`.
+
+    Attributes:
+        jacobian: That of the general rows.
+        hessian: That of the Lagrangian.
+    """
+
+    program: Program
+    y: Vector
+    objective: Scalar
+    gradient: Vector
+    values: Vector
+    present: Mask
+    jacobian: Linear
+    hessian: Linear
+
+    @property
+    def bounded(self) -> bool:
+        return self.program.problem.box is not None
+
+    @property
+    def unequal(self) -> Mask:
+        return self.present & ~self.program.equal
+
+    @property
+    def violations(self) -> Vector:
+        c = self.values
+        return jnp.where(self.program.equal, jnp.abs(c), jnp.maximum(c, 0))
+
+    def change(self, step: Vector) -> Vector:
+        """That of every row."""
+        general = self.jacobian.times(step)
+        return jnp.concatenate([general, -step, step]) if self.bounded else general
+
+    def pull(self, multipliers: Vector) -> Vector:
+        """The rows' gradients, weighted and summed."""
+        general, lower, upper = self.program.split(multipliers)
+        total = self.jacobian.transposed(general)
+        return total - lower + upper if self.bounded else total
+
+    def norms(self, sizes: Vector) -> Vector:
+        """How much each row changes if the unknowns change by `sizes`."""
+        general = self.jacobian.norms(sizes)
+        return jnp.concatenate([general, sizes, sizes]) if self.bounded else general
+
+
+def expander(program: Program, dense: bool, like: Vector) -> Callable[..., Expansion]:
+    """`expand(y, multipliers, weight)`, where the objective's `weight` is zero or one.
+
+    A quadratic program's matrices are formed here, once.
+    """
+    zeros = jnp.zeros(len(program.rows), like.dtype)
+    once = dense and program.quadratic
+    constant = _derivatives(program, like, zeros, 1, dense)[2:] if once else None
+
+    def expand(y: Vector, multipliers: Vector, weight: Scalar) -> Expansion:
+        if constant is None:
+            general = program.split(multipliers)[0]
+            found = _derivatives(program, y, general, weight, dense)
+            (objective, rows), gradient, jacobian, hessian = found
+        else:
+            objective, gradient = program.problem.merit_and_gradient(y)
+            objective, gradient = weight * objective, weight * gradient
+            rows = program.constraints(y)
+            jacobian, hessian = constant[0], Linear.of(weight * constant[1].entries)
+        rows = program.with_bounds(rows, y)
+        present = (rows != -jnp.inf) | program.equal
+        rest = jnp.where(present, rows, 0), present, jacobian, hessian
+        return Expansion(program, y, objective, gradient, *rest)
+
+    return expand
+
+
+def _derivatives(
+    program: Program, y: Vector, multipliers: Vector, weight: Any, dense: bool
+) -> tuple:
+    def first(y: Vector) -> tuple:
+        objective, gradient = program.problem.merit_and_gradient(y)
+        objective, gradient = (jnp.where(weight > 0, x, 0) for x in (objective, gradient))
+        if program.linear:
+            return (program.constraints(y), gradient), (objective, gradient)
+        weighted = lambda y: (dot(multipliers, rows := program.constraints(y)), rows)
+        (_, rows), pull = value_and_gradient(weighted, y, has_aux=True)
+        return (rows, gradient + pull), (objective, gradient)
+
+    (rows, _), linear, (objective, gradient) = jax.linearize(first, y, has_aux=True)
+    if dense:
+        columns = map_products(linear, jnp.eye(y.size, dtype=y.dtype))
+        jacobian, hessian = Linear.of(columns[0].T), Linear.of(columns[1])
+    else:
+        _, times = jax.linearize(program.constraints, y)
+        jacobian = Linear(times, lambda v: jax.linear_transpose(times, y)(v)[0])
+        hessian = Linear(*[lambda v: linear(v)[1]] * 2)
+    return (objective, rows), gradient, jacobian, hessian

@@ -1,0 +1,174 @@
+"""The Newton system of the optimality conditions, with a Hessian that is made convex.
+
+    (H + shift) dy + J' dm = -a        J dy - D dm = -b
+
+`D` is a row's compliance: slack over multiplier in the interior, and zero on the active
+set. The bounds are eliminated, so they only add to the diagonal of `H`.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ..._core.vectors import Flag, Mask, Scalar, Vector, matmul, maxima
+from ..._linear.backend import Backend, Operator
+from ..._linear.cholesky import cholesky
+from ..._linear.saddle import Regularised
+from .expansion import Expansion
+
+Solve = Callable[[Vector, Vector], tuple[Vector, Vector]]
+
+# The schedule of shifts is that of Wächter and Biegler (2006), in `Units`.
+_FIRST_SHIFT, _MIN_SHIFT, _MAX_SHIFT, _GROWTH, _DECAY = 1e-4, 1e-12, 1e12, 8, 3
+
+
+class Units(NamedTuple):
+    """The `sizes` of the unknowns, and how much the rows and the Lagrangian change over
+    those. Every constant of the method is relative to these."""
+
+    sizes: Vector
+    rows: Vector
+    objective: Scalar
+
+    @classmethod
+    def at(cls, at: Expansion, sizes: Vector, otherwise: "Units") -> "Units":
+        rows = at.norms(sizes)
+        slope, curvature = maxima(sizes * at.gradient, sizes * at.hessian.norms(sizes))
+        objective = jnp.maximum(jnp.where(slope > 0, slope, otherwise.objective), curvature)
+        return cls(sizes, jnp.where(rows > 0, rows, otherwise.rows), objective)
+
+    @property
+    def curvature(self) -> Vector:
+        return self.objective / self.sizes / self.sizes
+
+    @property
+    def compliance(self) -> Vector:
+        return self.rows / self.objective * self.rows
+
+
+def next_shift(shift: Scalar, last: Scalar) -> Scalar:
+    """The shift to try after one that was too small. The `last` step needed that one."""
+    first = jnp.where(last > 0, jnp.maximum(last / _DECAY, _MIN_SHIFT), _FIRST_SHIFT)
+    return jnp.where(shift > 0, _GROWTH * shift, first)
+
+
+def equilibration(
+    units: Units, diagonal: Vector, free: Any, compliance: Vector, on: Mask
+) -> Vector:
+    """The scales of `Regularised`, where an unknown that is not `free` and a general row
+    that is not `on` have the identity for their equations."""
+    unknowns = jnp.where(free, units.curvature + diagonal, 1)
+    rows = jnp.where(on, units.compliance[: on.size] + compliance, 1)
+    return jax.lax.rsqrt(jnp.concatenate([unknowns, rows]))
+
+
+@dataclasses.dataclass(frozen=True)
+class System:
+    """The rows that are not `on` keep their multipliers. A bound that is on, with no
+    `compliance`, holds its unknown."""
+
+    at: Expansion
+    units: Units
+    compliance: Vector
+    on: Mask
+
+    def _bounds(self) -> tuple[Any, Any, Any]:
+        """Each row's weight on the diagonal, their sums, and which unknowns are free."""
+        if not self.at.bounded:
+            return None, 0, True
+        split, rigid = self.at.program.split, self.compliance == 0
+        weights = jnp.where(self.on & ~rigid, 1 / self.compliance, 0)
+        (_, lower, upper), (_, below, above) = split(weights), split(self.on & rigid)
+        return weights, lower + upper, ~(below | above)
+
+    def _diagonal(self, shift: Scalar) -> Vector:
+        # Even with no shift, a step along a flat direction has to be finite.
+        least = 100 * jnp.finfo(shift.dtype).eps
+        return self._bounds()[1] + (shift + least) * self.units.curvature
+
+    def _general(self, rows: Vector) -> Vector:
+        return rows[: len(self.at.program.rows)]
+
+    def condensed(self, least: Scalar, last: Scalar) -> tuple[Scalar, Solve]:
+        """A shift of at `least` so much that makes the Hessian convex along the
+        constraints, and a quick solve that keeps half the digits. It is for matrices.
+
+        With every row eliminated, that is so if Cholesky's factorisation exists.
+        """
+        at, free, eps = self.at, self._bounds()[2], jnp.finfo(least.dtype).eps
+        softened = self.compliance + eps**0.5 * self.units.compliance
+        weights = self._general(jnp.where(self.on, 1 / softened, 0))
+        jacobian, n = at.jacobian.entries, at.y.size
+        matrix = at.hessian.entries + matmul(jacobian.T * weights[None], jacobian)
+        identity = jnp.eye(n, dtype=bool)
+        kept = jnp.outer(free, free) if at.bounded else True
+        rounding = 4 * n**0.5 * eps * jnp.abs(matrix)
+
+        def factorise(shift: Scalar) -> Any:
+            more = jnp.where(identity, rounding + self._diagonal(shift)[None], 0)
+            return cholesky(jnp.where(kept, matrix + more, identity.astype(matrix.dtype)))
+
+        def again(state: tuple) -> tuple:
+            shift = jnp.where(state[0] < 0, least, next_shift(state[0], last))
+            factor = factorise(shift)
+            return shift, factor, ~factor.positive & (shift < _MAX_SHIFT)
+
+        blank = type(jax.eval_shape(factorise, least))(jnp.zeros_like(matrix))
+        start = jnp.full_like(least, -1), blank, jnp.array(True)
+        shift, factor, _ = jax.lax.while_loop(lambda state: state[2], again, start)
+
+        def solve(a: Vector, b: Vector) -> tuple[Vector, Vector]:
+            right = jnp.where(free, a + at.jacobian.transposed(weights * b), 0)
+            dy = -factor.solve(right)
+            return dy, weights * (b + at.jacobian.times(dy))
+
+        return shift, self._with_bounds(solve)
+
+    def augmented(self, backend: Backend, shift: Scalar) -> Solve:
+        """An accurate solve, by any `backend`."""
+        at, free, n = self.at, self._bounds()[2], self.at.y.size
+        diagonal = self._diagonal(shift)
+        on, compliance = self._general(self.on), self._general(self.compliance)
+
+        def matvec(v: Vector) -> Vector:
+            dy, dm = jnp.where(free, v[:n], 0), jnp.where(on, v[n:], 0)
+            top = at.hessian.times(dy) + diagonal * dy + at.jacobian.transposed(dm)
+            rows = jnp.where(on, at.jacobian.times(dy) - compliance * dm, -v[n:])
+            return jnp.concatenate([jnp.where(free, top, v[:n]), rows])
+
+        scales = equilibration(self.units, diagonal, free, compliance, on)
+        backend = Regularised(backend.name, backend, scales, n)
+        factors = backend.factorise(Operator(matvec, scales, ()))
+
+        def solve(a: Vector, b: Vector) -> tuple[Vector, Vector]:
+            right = jnp.concatenate([jnp.where(free, a, 0), jnp.where(on, b, 0)])
+            x, _ = backend.once(factors, matvec, -right)
+            return jnp.where(free, x[:n], 0), jnp.where(on, x[n:], 0)
+
+        return self._with_bounds(solve)
+
+    def _with_bounds(self, solve: Solve) -> Solve:
+        """From a solve in the general rows, one in them all."""
+        if not self.at.bounded:
+            return solve
+        at, (weights, _, _), split = self.at, self._bounds(), self.at.program.split
+
+        def whole(a: Vector, b: Vector) -> tuple[Vector, Vector]:
+            _, lower, upper = split(weights * b)
+            dy, dm = solve(a - lower + upper, self._general(b))
+            # What holds an unknown balances the rest of its equation.
+            rest = a + at.hessian.times(dy) + at.jacobian.transposed(dm)
+            rigid = self.on & (self.compliance == 0)
+            moved = jnp.concatenate([dm, -dy, dy])
+            bounds = jnp.where(rigid, jnp.concatenate([dm, rest, -rest]), 0)
+            return dy, jnp.where(at.program.general, moved, bounds + weights * (b + moved))
+
+        return whole
+
+    def curves_up(self, shift: Scalar, dy: Vector, dm: Vector) -> Flag:
+        """The test that stands in for the inertia (Chiang and Zavala, 2016)."""
+        along = dy * (self.at.hessian.times(dy) + self._diagonal(shift) * dy)
+        return along.sum() + self._general(self.compliance * dm * dm).sum() >= 0

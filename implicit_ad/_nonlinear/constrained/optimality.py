@@ -1,0 +1,106 @@
+"""The test of success: the conditions of Karush, Kuhn and Tucker, on an active set.
+
+As for a root, the Newton correction estimates the error. Where there is none to go by, at
+a degenerate or flat minimum, each equation must be small beside its terms.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from ..._core.vectors import Flag, Mask, Scalar, Vector, maxima, nonzero_or_one
+from .barrier import Barrier, Point
+from .expansion import Expansion
+from .newton import Units
+
+# An unknown is taken for zero below this fraction of its size.
+_ZERO = 1e-3
+# Newton's method cuts the error by more than this at a root of multiplicity below ten.
+_MIN_RATE = 0.9
+
+
+class Verdict(NamedTuple):
+    """`stationary` is the test. It says nothing of curvature.
+
+    Attributes:
+        active: The rows that the step would leave active.
+        binding: Those of them whose multipliers are more than rounding.
+        error: The step over the tolerance.
+        gaining: That is less than the last, or within the tolerance.
+    """
+
+    stationary: Flag
+    active: Mask
+    binding: Mask
+    error: Scalar
+    gaining: Flag
+
+    @classmethod
+    def none(cls, active: Mask, like: Scalar) -> "Verdict":
+        no = jnp.array(False)
+        return cls(no, active, active, jnp.full_like(like, jnp.inf), no)
+
+
+def tolerance(at: Expansion, sizes: Vector) -> Vector:
+    """The error allowed in each unknown."""
+    accuracy, y = at.program.problem.accuracy, jnp.abs(at.y)
+    # A guess that is far too large must not loosen the tolerance.
+    zero = _ZERO * jnp.minimum(sizes, jnp.maximum(y.max(), 1))
+    return accuracy.tolerance.scale(y if accuracy.zero is None else y + zero)
+
+
+def judge(
+    at: Expansion, point: Point, step: Point, active: Mask, barrier: Barrier, *rest: object
+) -> Verdict:
+    """Of a `point` whose Newton `step` is for these `active` rows. Then come the `Units`,
+    and the error of the step before."""
+    units: Units
+    last: Scalar
+    units, last = rest  # type: ignore[assignment]
+    program, sizes, accuracy = at.program, units.sizes, at.program.problem.accuracy
+    eps, noise = program.problem.layout.eps, accuracy.noise_level
+    allowed, multipliers = tolerance(at, sizes), point.multipliers + step.multipliers
+    room = at.norms(allowed + 10 * eps * sizes)
+    rows = at.values - barrier.softness * point.multipliers
+    ahead = rows + at.change(step.y) - barrier.softness * step.multipliers
+
+    general = program.split(point.multipliers)[0]
+    residual = at.gradient + at.jacobian.transposed(general)
+    forces = jnp.abs(at.gradient) + at.jacobian.T.norms(general)
+    if at.bounded:
+        _, below, above = program.split(active)
+        fixed = program.split(program.equal)[1]
+        held = (below & (residual > 0)) | (above & (residual < 0)) | fixed
+        residual = jnp.where(held, 0, residual)
+    terms = nonzero_or_one(forces + at.hessian.norms(jnp.abs(at.y) + _ZERO * sizes))
+    # A multiplier counts by its largest share in any equation of stationarity.
+    shares = jnp.where(multipliers == 0, 0, multipliers * at.norms(1 / terms))
+    rounding = eps ** (2 / 3)
+    enters = (ahead > room) | (jnp.abs(shares) > rounding)
+    after = program.equal | (at.unequal & jnp.where(active, shares >= -rounding, enters))
+
+    relative = step.y / allowed, step.y / sizes, residual / terms
+    error, length, backward, left, force = maxima(*relative, sizes * residual, sizes * forces)
+    stagnant = error > _MIN_RATE * last
+    # Beside a pole the correction is small though the equations are far from holding.
+    balanced = left <= noise * jnp.maximum(force, barrier.units.objective)
+    located = ((error <= 1) | (stagnant & (length <= noise))) & balanced
+    limit = jnp.where(stagnant, jnp.minimum(accuracy.tolerance.rtol, noise), 0)
+    holds = (backward <= jnp.maximum(limit, 20 * eps)) & (~active | (jnp.abs(rows) <= room)).all()
+    consistent = (after == active) & (~active | (jnp.abs(ahead) <= room))
+    binding = program.equal | (active & (shares > rounding))
+    gaining = (error <= 1) | (error <= (1 + _MIN_RATE) / 2 * last)
+    return Verdict(consistent.all() & (located | holds), after, binding, error, gaining)
+
+
+def runs_away(at: Expansion, point: Point, typical: Vector, first_gradient: Vector) -> Flag:
+    """Whether the objective has no floor: the iterate has left every scale, or has gone so
+    far along a flat direction that rounding hides the gradient, or that has underflowed."""
+    limits, y = jnp.finfo(at.y.dtype), jnp.abs(at.y)
+    general = at.program.split(point.multipliers)[0]
+    forces = jnp.abs(first_gradient) + jnp.abs(at.gradient) + at.jacobian.T.norms(general)
+    grown, hidden, force, slope = maxima(
+        y / typical, limits.eps * y * at.hessian.norms(y), y * forces, at.gradient
+    )
+    flat = (grown > limits.eps**-0.5) & (hidden > 1e-4 * force)
+    return (grown > limits.eps**-1.25) | flat | ((slope > 0) & (slope < limits.tiny / limits.eps))
