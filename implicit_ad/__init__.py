@@ -7,7 +7,7 @@ from ._diagnostics.taylor import check_derivatives
 from ._diagnostics.tolerances import check_tolerances
 from ._diagnostics.uncertainty import uncertainty
 from ._implicit import implicit_jvp
-from ._layers import FixedPoint, LeastSquares, Minimise, ODESolve, ODEStep, RootFind
+from ._layers import Complementarity, FixedPoint, LeastSquares, Minimise, ODESolve, ODEStep, RootFind
 from ._linear.krylov import Krylov
 from ._linear.sparse.solver import SparseLU
 from ._nonlinear.adjoints import (
@@ -17,7 +17,7 @@ from ._nonlinear.adjoints import (
     PhantomAdjoint,
     UnrolledAdjoint,
 )
-from ._nonlinear.api import fixed_point, least_squares, minimise, root_find
+from ._nonlinear.api import complementarity, fixed_point, least_squares, minimise, root_find
 from ._nonlinear.solvers.anderson import Anderson
 from ._nonlinear.solvers.base import AbstractNonlinearSolver
 from ._nonlinear.solvers.brent import Brent
@@ -45,6 +45,7 @@ __all__ = [
     "BacksolveAdjoint",
     "Brent",
     "Broyden",
+    "Complementarity",
     "DiscreteAdjoint",
     "Event",
     "External",
@@ -74,6 +75,7 @@ __all__ = [
     "check_derivatives",
     "check_tolerances",
     "compare_adjoints",
+    "complementarity",
     "fixed_custom_jvp",
     "fixed_point",
     "implicit_jvp",

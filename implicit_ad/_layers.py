@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 from ._compile.jaxprs import by_value
 from ._core.failure import OnFailure
 from ._core.solution import Solution
-from ._nonlinear.api import fixed_point, least_squares, minimise, root_find
+from ._nonlinear.api import complementarity, fixed_point, least_squares, minimise, root_find
 from ._ode.odeint import odeint
 from ._ode.single_step import SingleStep
 from ._ode.steppers.base import AbstractStepper, Step
@@ -89,14 +89,39 @@ class FixedPoint(_NonlinearLayer):
     _solve = staticmethod(fixed_point)
 
 
-class Minimise(_NonlinearLayer):
-    """`minimise` as a layer. See `RootFind`."""
+class Complementarity(_NonlinearLayer):
+    """`complementarity` as a layer, whose options must include `bounds`. See `RootFind`."""
+
+    _solve = staticmethod(complementarity)
+
+
+class _ConstrainedLayer(_NonlinearLayer):
+    equalities: Callable | None
+    inequalities: Callable | None
+
+    def __init__(self, fn: Callable, **options: Any) -> None:
+        self.equalities = options.pop("equalities", None)
+        self.inequalities = options.pop("inequalities", None)
+        super().__init__(fn, **options)
+
+    def solve(self, y0: PyTree, args: PyTree = None) -> Solution:
+        """The same call, returning the whole `Solution`."""
+        constraints = {"equalities": self.equalities, "inequalities": self.inequalities}
+        options = self.buffers | self._settings.options | constraints
+        return self._solve(self.fn, y0, args, **options)
+
+
+class Minimise(_ConstrainedLayer):
+    """`minimise` as a layer. See `RootFind`.
+
+    `equalities` and `inequalities` may be modules too, whose arrays are then weights.
+    """
 
     _solve = staticmethod(minimise)
 
 
-class LeastSquares(_NonlinearLayer):
-    """`least_squares` as a layer. See `RootFind`."""
+class LeastSquares(_ConstrainedLayer):
+    """`least_squares` as a layer. See `Minimise`."""
 
     _solve = staticmethod(least_squares)
 

@@ -64,9 +64,8 @@ class Code(enum.IntEnum):
     unconverged_derivative = (
         "The linear solve for the derivative did not converge, and the Jacobian may be "
         "singular. For a minimum or a fit, try float64, or unknowns that are less "
-        "correlated. With constraints, check that dependent ones move together, and that "
-        "`smoothing` has a centre: a point strictly inside them all, that is not pushed "
-        f"to infinity. Otherwise try another `linear_solver`. {_KRYLOV_ADVICE}"
+        "correlated. Active constraints that depend on each other must move together. "
+        f"Otherwise try another `linear_solver`. {_KRYLOV_ADVICE}"
     )
     bad_settings = (
         "A setting is out of range. Use tolerances that are not negative, and a `dt`, "
@@ -180,6 +179,13 @@ class Code(enum.IntEnum):
     nonfinite_constraint = (
         "A constraint is not finite (NaN or infinite) at the initial guess `y0`. Check "
         "`args`, and start inside its domain. Only `bounds` keep the solver there."
+    )
+    no_centre = (
+        "The problem has a solution, but no point was found at which each slack times "
+        "its multiplier is `smoothing`. There is none if no point lies strictly inside "
+        "the constraints, or if nothing stops it from leaving them ever further behind. "
+        "Write a pair of opposite inequalities as an equality, add bounds, or try a "
+        "smaller `smoothing`."
     )
 
 

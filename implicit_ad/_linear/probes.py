@@ -37,6 +37,12 @@ class _Probing(NamedTuple):
     symmetric: Flag
 
 
+def row_norms(matvec: Matvec, sizes: Vector) -> Array:
+    """About the length of each row of the matrix times `diag(sizes)`."""
+    probe = lambda seed: jnp.abs(matvec(sizes * noise(sizes, seed)))
+    return jax.lax.map(probe, jnp.arange(_PROBES)).max(axis=0)
+
+
 def survey(matvec: Matvec, like: Vector) -> Survey:
     """Estimate the sizes of the rows, and test `u . A v = v . A u`."""
     eps = jnp.finfo(like.dtype).eps

@@ -22,14 +22,12 @@ class Regularised(Backend):
 
     Attributes:
         scales: Multipliers of rows and columns that bring the entries to at most about one.
-        valid: If false, no derivative's solve is to be trusted.
     """
 
     name: str = eqx.field(static=True)  # type: ignore[misc]
     inner: Backend
     scales: Vector
     n: int = eqx.field(static=True)
-    valid: Any = True
 
     def _scaled(self, matvec: Matvec) -> Matvec:
         # Well above the rounding of a factorisation, which must not take it for zero.
@@ -56,7 +54,7 @@ class Regularised(Backend):
         rights = self.scales * test, self.scales * b
         z, x, ok = self.inner.solve_at_root(factors, self._scaled(matvec), *rights, False)
         x, refined = self._refine(factors, matvec, b, self.scales * x)
-        return self.scales * z, x, ok & refined & self.valid
+        return self.scales * z, x, ok & refined
 
     def solve(
         self, factors: Factors, matvec: Matvec, b: Vector, transpose: bool, rtol: Any

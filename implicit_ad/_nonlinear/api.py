@@ -7,6 +7,7 @@ from jaxtyping import PyTree
 
 from .._compile.sharding import on_any_mesh
 from .._core.solution import Solution
+from .complementarity import Complementarity
 from .problem import Fit, FixedPoint, Minimum, Problem
 from .solve import solve
 
@@ -101,6 +102,49 @@ def fixed_point(
         ```
     """
     return solve(FixedPoint, **locals())
+
+
+@on_any_mesh()
+def complementarity(
+    fn: Callable,
+    y0: PyTree,
+    args: PyTree = None,
+    *,
+    bounds: Any,
+    smoothing: Any = None,
+    solver: Any = None,
+    adjoint: Any = None,
+    has_aux: bool = False,
+    max_steps: int = 256,
+    accept_unconverged: bool = False,
+    throw: bool = True,
+    history: bool = False,
+    progress: bool = False,
+) -> Solution:
+    """Find `y` within `bounds` at which each `fn(y, args)[i]` is zero, or is positive with
+    `y[i]` at its lower bound, or is negative with `y[i]` at its upper one.
+
+    `fn` is only called within the bounds. The derivative follows the active set, and flows
+    into a bound that is active. The arguments that are not listed, and the result, are
+    those of `root_find`.
+
+    Args:
+        fn: The forces, whose output is like `y0`.
+        bounds: `(lower, upper)`, each a scalar, a pytree like `y0` or `None`.
+        smoothing: The value stays exact, but the derivative is taken where each distance
+            to a finite bound times its multiplier is this number. That is approximate,
+            for training through a contact.
+
+    Example:
+        ```python
+        height = lambda load: iad.complementarity(
+            lambda y, load: 2 * (y - 1) + load, 1.0, load, bounds=(0.0, None)
+        ).value
+        height(1.0), height(5.0)  # 0.5, and 0 on the floor
+        ```
+    """
+    bounds = (None, None) if bounds is None else bounds
+    return solve(Complementarity, **locals())
 
 
 @on_any_mesh(objective=True)

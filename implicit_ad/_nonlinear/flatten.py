@@ -16,6 +16,7 @@ from .._core.mistakes import calling
 from .._core.reverse_rules import with_forward_mode
 from .._core.vectors import Scalar, Vector
 from .._implicit import square_residual
+from .complementarity import Complementarity
 from .problem import Fit, FixedPoint, Minimum, Problem
 
 
@@ -58,11 +59,15 @@ def _equations(out: PyTree, layout: Layout) -> Vector:
     return square_residual(out, layout, "fn")
 
 
-def _image(out: PyTree, layout: Layout) -> Vector:
+def _paired(out: PyTree, layout: Layout) -> Vector:
+    return _image(out, layout, "complementarity")
+
+
+def _image(out: PyTree, layout: Layout, kind: str = "a fixed point") -> Vector:
     found = Layout.of(as_arrays(out, "fn(y, args)"))
     if (found.treedef, found.shapes) != (layout.treedef, layout.shapes):
         raise ValueError(
-            "For a fixed point, `fn` must return the structure and shapes of `y0`, "
+            f"For {kind}, `fn` must return the structure and shapes of `y0`, "
             f"{layout.describe()}, but returned {found.describe()}."
         )
     return layout.flatten(out)
@@ -85,6 +90,7 @@ def _misfit(out: PyTree, layout: Layout) -> Vector:
 
 _FLAT_OUTPUT: dict[type[Problem], Callable[[Any, Layout], Array]] = {
     Problem: _equations,
+    Complementarity: _paired,
     FixedPoint: _image,
     Minimum: _objective,
     Fit: _misfit,

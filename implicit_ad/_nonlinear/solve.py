@@ -13,10 +13,10 @@ from jaxtyping import Array, PyTree
 
 from .._compile.calls import as_solve, in_groups, unless_many
 from .._compile.context import cannot_tighten, step_limit
-from .._compile.trees import stop_gradient, when
+from .._compile.trees import stop_gradient, take, when
 from .._core.failure import OnFailure
 from .._core.mistakes import require, wrong_kind
-from .._core.results import Code, Result
+from .._core.results import Code, Result, first_failure
 from .._core.samples import Samples
 from .._core.solution import Label, Solution
 from .._core.vectors import Vector
@@ -26,9 +26,11 @@ from .accuracy import Accuracy
 from .adjoints import AbstractNonlinearAdjoint, ImplicitAdjoint, Run, differentiable
 from .batches import plain_newton
 from .bounds import Box
+from .central_path import follow
+from .complementarity import Complementarity
 from .constrained.solve import solve_constrained
 from .driver import Driver, Outcome
-from .flatten import flatten
+from .flatten import flatten, smoothing_of
 from .problem import Problem
 from .solvers.base import Method
 from .solvers.choice import as_method, choose_solver
@@ -36,6 +38,8 @@ from .solvers.external import Answer, External
 from .solvers.newton import Newton, Robust
 
 _CONSTRAINED = "equalities", "inequalities", "smoothing"
+# With no more unknowns, Newton's method soon finds the active set by itself.
+_MAX_WITHOUT_PATH = 32
 
 
 def solve(kind: Any, fn: Callable, y0: PyTree, args: Any, **keywords: Any) -> Solution:
@@ -51,6 +55,8 @@ def solve(kind: Any, fn: Callable, y0: PyTree, args: Any, **keywords: Any) -> So
         )
     if given.progress:
         require("tqdm", "progress")
+    if adjoint.unrolls and keywords.get("smoothing") is not None:
+        raise ValueError("`smoothing` cannot be unrolled. Leave `adjoint` out.")
     if kind.minimises and any(keywords[name] is not None for name in _CONSTRAINED):
         given.adjoint = adjoint
         return solve_constrained(kind, fn, y0, args, given)
@@ -78,7 +84,13 @@ def solve(kind: Any, fn: Callable, y0: PyTree, args: Any, **keywords: Any) -> So
     fixed = adjoint.unrolls or (given.history and not lenient)
     steps = int(given.max_steps) if fixed else step_limit(int(given.max_steps))
     settings = steps, bool(given.history), bool(given.progress)
-    outcome = _iterate(stop_gradient((problem, method, y)), settings)
+    if kind is Complementarity:
+        smoothing = smoothing_of(given.smoothing, y)
+        inputs = stop_gradient((problem, method, y, smoothing))
+        outcome, found = _complement(inputs, settings)
+        problem = replace(problem, **found)
+    else:
+        outcome = _iterate(stop_gradient((problem, method, y)), settings)
 
     near = replace(problem, backend=refined(derivative) if kind.minimises else derivative)
     replay = eqx.Partial(_replay, stop_gradient(method), y, outcome.reached, settings[0])
@@ -114,9 +126,44 @@ def _iterate(inputs: tuple[Problem, Method, Vector], settings: tuple) -> Outcome
     return run(inputs)
 
 
+@eqx.filter_jit
+def _complement(inputs: tuple, settings: tuple) -> tuple[Outcome, dict]:
+    """The outcome, and the fields that the problem needs for its derivative."""
+    problem, solver, y, smoothing = inputs
+    problem = problem.weighted(problem.clip(y))
+
+    def stage(y: Vector, k: Any) -> tuple[Vector, Outcome]:
+        smoothed, steps = replace(problem, smoothing=k), 0
+        if type(solver) is Robust and not problem.unrolled and y.size > _MAX_WITHOUT_PATH:
+            y, steps = as_solve(lambda: follow(smoothed, y, settings[0]), y.size)
+        outcome = _iterate((smoothed, solver, y), settings)
+        counts = {"factorisations": outcome.stats.factorisations + steps}
+        return outcome.y, replace(outcome, stats=replace(outcome.stats, **counts))
+
+    if smoothing is None:
+        outcome, exact = stage(y, None)[1], None
+    else:
+        # One place in the program serves the solution and the smoothed point.
+        _, both = jax.lax.scan(stage, y, jnp.stack([0 * smoothing, smoothing]))
+        outcome, centre = take(both, 0), take(both, 1)
+        held = problem.solved(outcome.y).held
+        ok, valid = outcome.code == Code.success, smoothing >= 0
+        exact = jnp.where(ok, problem.box.snap(outcome.y, held), outcome.y)
+        code = first_failure(
+            (~valid, Code.bad_settings),
+            (~ok, outcome.code),
+            (centre.code != Code.success, Code.no_centre),
+        )
+        y = jnp.where(code == Code.success, centre.y, exact)
+        outcome = replace(outcome, y=y, code=code, correction=centre.correction)
+    solved = replace(problem, smoothing=smoothing).solved(outcome.y)
+    found = {"weights": problem.weights, "held": solved.held}
+    return outcome, found | {"smoothing": smoothing, "exact": exact}
+
+
 def _replay(solver: Method, y0: Vector, steps: Array, most: int, problem: Any) -> Vector:
     """The iterate after `steps` steps, from a loop that every mode can differentiate."""
-    problem = replace(problem, held=None) if problem.minimises else problem
+    problem = replace(problem, held=None) if hasattr(problem, "held") else problem
 
     @jax.checkpoint
     def body(carry: tuple, k: Array) -> tuple[tuple, None]:

@@ -60,14 +60,15 @@ def start(at: Expansion, sizes: Vector, restoring: Flag, target: Any) -> tuple:
     worst = jnp.max(at.violations / rows, initial=0)
     # Only a linear row tells how far off a distant solution is.
     margin = jnp.clip(worst, _MARGIN, None if program.quadratic else 1)
+    margin = jnp.where(restoring & (worst > 0), worst, margin)
     slope, curvature = maxima(sizes * at.gradient, sizes * at.hessian.norms(sizes))
     unit = jnp.maximum(slope, margin * curvature)
     unit = jnp.where(unit > 0, unit, 1)
-    mu = jnp.maximum(_MARGIN * margin * jnp.where(restoring, _MARGIN, unit), target)
+    mu = jnp.maximum(_MARGIN * margin * jnp.where(restoring, margin, unit), target)
     slacks = jnp.where(program.general, jnp.maximum(margin * rows, jnp.abs(c)), -c)
     slacks = jnp.where(at.unequal, slacks, 0)
-    soft = restoring & program.general & at.present & (worst > 0)
-    softness = jnp.where(soft, (rows / worst) ** 2, 0)
+    soft = restoring & program.general & at.present
+    softness = jnp.where(soft, rows**2, 0)
     multipliers = jnp.where(at.unequal, mu / slacks, 0)
     multipliers += jnp.where(soft, (c + slacks) / softness, 0)
     damping = jnp.full_like(mu, 0 if program.quadratic else _FIRST_DAMPING)
@@ -94,21 +95,20 @@ def moved(point: Point, step: Point, primal: Any, dual: Any) -> Point:
     return Point(y, slacks, point.multipliers + dual * step.multipliers)
 
 
-def next_mu(at: Expansion, point: Point, affine: Point, barrier: Barrier, *residuals: Any) -> Scalar:
+def next_mu(at: Expansion, point: Point, affine: Point, barrier: Barrier, exact: Flag, *residuals: Any) -> Scalar:
     """By how far the step towards a barrier of zero would get (Mehrotra, 1992).
 
-    Unless the model is exact, it stays in proportion to the work that the `residuals` of
+    Unless the model is `exact`, it stays in proportion to the work that the `residuals` of
     stationarity and feasibility do over that step.
     """
     unequal, now = at.unequal, gap(point, at.unequal)
     ahead = gap(moved(point, affine, *longest(point, affine, unequal)), unequal)
     mu = now * jnp.fmax(jnp.fmin(ahead / now, 1) ** 3, _MIN_CENTRING)
-    if at.program.quadratic:
-        return mu
     multipliers = point.multipliers + affine.multipliers
     work = jnp.abs(dot(residuals[0], affine.y)) + jnp.abs(dot(residuals[1], multipliers))
     share = _MARGIN * work / jnp.maximum(unequal.sum(), 1).astype(work.dtype)
-    return jnp.maximum(mu, jnp.minimum(share, jnp.minimum(4 * barrier.mu, barrier.first)))
+    least = jnp.minimum(share, jnp.minimum(4 * barrier.mu, barrier.first))
+    return jnp.where(exact, mu, jnp.maximum(mu, least))
 
 
 def advance(

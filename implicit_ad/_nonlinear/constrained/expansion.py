@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..._core.vectors import Mask, Scalar, Vector, dot, matmul, noise
+from ..._core.vectors import Mask, Scalar, Vector, dot, matmul
 from ..._linear.backend import Matvec, map_products
+from ..._linear.probes import row_norms
 from ..problem import value_and_gradient
 from .program import Program
-
-_PROBES = 4
 
 
 class Linear(NamedTuple):
@@ -36,8 +35,7 @@ class Linear(NamedTuple):
         """The length of each row of `A diag(v)`, or an estimate from random signs."""
         if self.entries is not None:
             return jnp.sqrt(jnp.sum((self.entries * v[None]) ** 2, axis=1))
-        probe = lambda seed: jnp.abs(self.times(v * noise(v, seed)))
-        return jax.lax.map(probe, jnp.arange(_PROBES)).max(axis=0)
+        return row_norms(self.times, v)
 
 
 @dataclasses.dataclass(frozen=True)

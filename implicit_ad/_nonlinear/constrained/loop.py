@@ -31,8 +31,9 @@ from .program import Program
 # The active set is tried once a step is this short, and again at a tenth of that gap.
 _NEAR, _AGAIN = 1e-2, 0.1
 _MAX_CHANGES, _PATIENCE = 2, 5
-# The quick solve serves a quadratic program for so many steps, while it gains so fast.
-_QUICK_STEPS, _QUICK_RATE = 30, 1e-2
+# The quick solve serves a quadratic program for so many steps, while the active set's
+# converge at this rate and none is so long that it may follow a flat direction.
+_QUICK_STEPS, _QUICK_RATE, _QUICK_REACH = 30, 1e-2, 1e3
 
 
 class Guess(NamedTuple):
@@ -170,7 +171,7 @@ class Loop:
         zeros = jnp.zeros_like(point.slacks)
         new = select(attempt.fresh, Point(restart, zeros, zeros), new)
 
-        slow = polishing & (verdict.error > _QUICK_RATE * last)
+        slow = (polishing & (verdict.error > _QUICK_RATE * last)) | (length > _QUICK_REACH)
         careful = loop.careful | slow | attempt.fresh | (loop.stats.steps >= _QUICK_STEPS)
         shift = jnp.where(steps.shift > state.damping, steps.shift, loop.shift)
         stats, history = self._count(loop, here, new, trials, best)
@@ -199,9 +200,10 @@ class Loop:
         def both(solve: Solve) -> tuple[Point, Point, Scalar]:
             def one(last: tuple, second: Flag) -> tuple:
                 affine = last[1]
-                mu = barrier.next_mu(at, point, affine, state, stationarity, rows + slacks)
+                residuals, exact = (stationarity, rows + slacks), at.program.quadratic & (shift == 0)
+                mu = barrier.next_mu(at, point, affine, state, exact, *residuals)
                 # Mehrotra's corrector is for a model that is exact and convex.
-                corrects = at.program.quadratic & (shift == 0) & (mu > target)
+                corrects = exact & (mu > target)
                 mu = jnp.maximum(mu, target)
                 products = mu - jnp.where(corrects, affine.slacks * affine.multipliers, 0)
                 aim = jnp.where(inside & second, products / multipliers, 0)
@@ -211,8 +213,7 @@ class Loop:
                 dy, dm = solve(a, jnp.where(probe, 0, rows + aim))
                 ds = aim - slacks - slacks / multipliers * dm
                 if at.bounded:
-                    exact = jnp.concatenate([at.program.split(ds)[0], dy, -dy])
-                    ds = jnp.where(at.program.general, ds, exact)
+                    ds = jnp.concatenate([at.program.split(ds)[0], dy, -dy])
                 return (affine, Point(dy, jnp.where(inside, ds, 0), dm), mu), None
 
             zero = jax.tree.map(jnp.zeros_like, point)

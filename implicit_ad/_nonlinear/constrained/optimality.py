@@ -26,7 +26,7 @@ class Verdict(NamedTuple):
         active: The rows that the step would leave active.
         binding: Those of them whose multipliers are more than rounding.
         error: The step over the tolerance.
-        gaining: That is less than the last, or within the tolerance.
+        gaining: That is less than the last, which was not yet within the tolerance.
     """
 
     stationary: Flag
@@ -89,7 +89,7 @@ def judge(
     holds = (backward <= jnp.maximum(limit, 20 * eps)) & (~active | (jnp.abs(rows) <= room)).all()
     consistent = (after == active) & (~active | (jnp.abs(ahead) <= room))
     binding = program.equal | (active & (shares > rounding))
-    gaining = (error <= 1) | (error <= (1 + _MIN_RATE) / 2 * last)
+    gaining = (last > 1) & (error <= (1 + _MIN_RATE) / 2 * last)
     return Verdict(consistent.all() & (located | holds), after, binding, error, gaining)
 
 

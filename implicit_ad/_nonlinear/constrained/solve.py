@@ -118,10 +118,10 @@ def _iterate(inputs: tuple, settings: tuple) -> tuple:
     joined = lambda best: jnp.concatenate([best.y, program.split(best.multipliers)[0]])
     correction = jnp.zeros(size, y.dtype).at[: y.size].set(centre.correction)
     scales = _scales(program, centre, smoothing)
-    regularised = Regularised(derivative.name, derivative, scales, y.size, sound)
+    regularised = Regularised(derivative.name, derivative, scales, y.size)
     exact = None if smoothing is None else joined(best)
     found = joined(centre), correction, centre.binding, exact, regularised
-    code = first_failure((unsound != 0, unsound), (True, code))
+    code = first_failure((unsound != 0, unsound), (code != 0, code), (~sound, Code.no_centre))
     return found, code, best.worst, stats, jax.tree.map(lambda x: x[:-1], history)
 
 

@@ -6,12 +6,19 @@ require("torch", "torch")
 
 from ._inward import from_torch  # noqa: E402
 from ._module import TorchModule  # noqa: E402
-from ._nonlinear import fixed_point, least_squares, minimise, root_find  # noqa: E402
+from ._nonlinear import (  # noqa: E402
+    complementarity,
+    fixed_point,
+    least_squares,
+    minimise,
+    root_find,
+)
 from ._ode import odeint, odeint_adjoint, odeint_event, steady_state  # noqa: E402
 from ._outward import to_torch  # noqa: E402
 
 __all__ = [
     "TorchModule",
+    "complementarity",
     "fixed_point",
     "from_torch",
     "least_squares",

@@ -18,16 +18,22 @@ from ._state import as_state
 from ._tensors import constant, torch_dtype
 from ._trees import split
 
+_CONSTRAINTS = "equalities", "inequalities"
+
 
 def _export(solver: Callable[..., iad.Solution]) -> Export:
     def run(fn: Any, y0: Any, **options: Any) -> iad.Solution:
-        return solver(lambda y, fn: fn(y), y0, fn, **options)
+        # Every function is an argument, so that its tensors are.
+        fns = {"fn": fn} | {key: options[key] for key in _CONSTRAINTS if key in options}
+        calls = {key: lambda y, fns, key=key: fns[key](y) for key in fns}
+        return solver(calls.pop("fn"), y0, fns, **options | calls)
 
     return Export(run)
 
 
 _ROOT_FIND = _export(iad.root_find)
 _FIXED_POINT = _export(iad.fixed_point)
+_COMPLEMENTARITY = _export(iad.complementarity)
 _MINIMISE = _export(iad.minimise)
 _LEAST_SQUARES = _export(iad.least_squares)
 
@@ -107,7 +113,7 @@ def minimise(
     """Find a local minimum of `fn(y, args)`, a real scalar written in Torch.
 
     The arguments and the result are as for `root_find`, with the keywords of
-    `implicit_ad.minimise`, such as `bounds`.
+    `implicit_ad.minimise`. Its `equalities` and `inequalities` are written in Torch too.
     """
     return _solve(_MINIMISE, fn, y0, args, compiled, options)
 
@@ -124,9 +130,26 @@ def least_squares(
     """Minimise the sum of squares of the residuals `fn(y, args)`, written in Torch.
 
     The arguments and the result are as for `root_find`, with the keywords of
-    `implicit_ad.least_squares`, such as `bounds`.
+    `implicit_ad.least_squares`. Its constraints are written in Torch too.
     """
     return _solve(_LEAST_SQUARES, fn, y0, args, compiled, options)
+
+
+@eager
+def complementarity(
+    fn: Callable[[Any, Any], Any],
+    y0: Any,
+    args: Any = None,
+    *,
+    bounds: Any,
+    compiled: bool | None = None,
+    **options: Any,
+) -> iad.Solution:
+    """Solve `implicit_ad.complementarity`'s problem for a function written in Torch.
+
+    The arguments and the result are as for `root_find`. Tensors in `bounds` get gradients.
+    """
+    return _solve(_COMPLEMENTARITY, fn, y0, args, compiled, options | {"bounds": bounds})
 
 
 def _solve(
@@ -137,19 +160,18 @@ def _solve(
     compiled: bool | None,
     options: dict[str, Any],
 ) -> iad.Solution:
-    if not callable(fn):
-        raise TypeError(f"`fn` must be a function, but is a {type(fn).__name__}.")
+    options = {k: v for k, v in options.items() if v is not None or k not in _CONSTRAINTS}
+    constraints = {key: options[key] for key in _CONSTRAINTS if key in options}
+    for name, given in ({"fn": fn} | constraints).items():
+        if not callable(given):
+            raise TypeError(f"`{name}` must be a function, but is a {type(given).__name__}.")
     has_aux = options.get("has_aux", False)
     args = jax.tree.map(_from_array, args)
 
     def checked(result: Any, y: Any) -> Any:
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError("With `has_aux=True`, `fn` must return a pair (value, aux).")
-        for leaf in jax.tree.leaves(result[0] if has_aux else result) or [None]:
-            if not isinstance(leaf, Tensor):
-                raise TypeError(
-                    f"`fn` must return tensors, but returned a {type(leaf).__name__}."
-                )
+        _tensors("fn", result[0] if has_aux else result, y)
         return jax.tree.map(_from_number, result) if has_aux else result
 
     y0 = as_state(y0, split(args)[0])
@@ -158,8 +180,20 @@ def _solve(
         function = prepare(fn, (y0,), checked, compiled, (args,))
         wider = _promote(y0, function, has_aux, square)
         if wider is None:
-            return solve(exported, function, y0, **options)
+            break
         y0 = wider
+    for name, given in constraints.items():
+        finish = functools.partial(_tensors, name)
+        options[name] = prepare(given, (y0,), finish, compiled, (args,))
+    return solve(exported, function, y0, **options)
+
+
+def _tensors(name: str, result: Any, y: Any) -> Any:
+    for leaf in jax.tree.leaves(result) or [None]:
+        if not isinstance(leaf, Tensor):
+            kind = type(leaf).__name__
+            raise TypeError(f"`{name}` must return tensors, but returned a {kind}.")
+    return result
 
 
 def _from_array(leaf: Any) -> Any:
