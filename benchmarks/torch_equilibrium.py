@@ -30,7 +30,9 @@ class Dense(nn.Module):
         basis, _ = np.linalg.qr(rng.normal(size=(256, 256)))
         w = basis * np.linspace(-0.98, 0.98, 256) @ basis.T
         self.w = nn.Parameter(torch.tensor(w).float())
-        self.register_buffer("x", torch.tensor(0.03 * rng.normal(size=(128, 256))).float())
+        self.register_buffer(
+            "x", torch.tensor(0.03 * rng.normal(size=(128, 256))).float()
+        )
 
     def forward(self, z):
         return torch.tanh(z @ self.w + self.x)
@@ -66,7 +68,11 @@ def unrolled(layer, z):
 
 
 def ours(tolerance=None):
-    options = {"solver": iad.Anderson(50 * tolerance, linear_solver=iad.Krylov(tolerance))} if tolerance else {}
+    options = (
+        {"solver": iad.Anderson(50 * tolerance, linear_solver=iad.Krylov(tolerance))}
+        if tolerance
+        else {}
+    )
     return lambda layer, z: fixed_point(lambda z, _: layer(z), z, **options).value
 
 

@@ -126,11 +126,15 @@ def step(model, solve, **tolerances):
 def race(name):
     torch.manual_seed(0)
     model, tight = MODELS[name](), 1e-7 if name == "block" else 1e-10
-    exact = step(copy.deepcopy(model).double(), torchdiffeq.odeint, rtol=tight, atol=tight)
+    exact = step(
+        copy.deepcopy(model).double(), torchdiffeq.odeint, rtol=tight, atol=tight
+    )
     runs = {"ours": step(model, odeint), "torchdiffeq": step(model, torchdiffeq.odeint)}
     if name == "block":  # to compare at equal error too
         for x in (1e-4, 1e-5):
-            runs[f"torchdiffeq, {x:.0e}"] = step(model, torchdiffeq.odeint, rtol=x, atol=x)
+            runs[f"torchdiffeq, {x:.0e}"] = step(
+                model, torchdiffeq.odeint, rtol=x, atol=x
+            )
     compare(f"{model.title}, from Torch", runs, exact(), 5 if name == "block" else 41)
 
 

@@ -7,7 +7,15 @@ from ._diagnostics.taylor import check_derivatives
 from ._diagnostics.tolerances import check_tolerances
 from ._diagnostics.uncertainty import uncertainty
 from ._implicit import implicit_jvp
-from ._layers import Complementarity, FixedPoint, LeastSquares, Minimise, ODESolve, ODEStep, RootFind
+from ._layers import (
+    Complementarity,
+    FixedPoint,
+    LeastSquares,
+    Minimise,
+    ODESolve,
+    ODEStep,
+    RootFind,
+)
 from ._linear.krylov import Krylov
 from ._linear.sparse.solver import SparseLU
 from ._nonlinear.adjoints import (
@@ -17,7 +25,13 @@ from ._nonlinear.adjoints import (
     PhantomAdjoint,
     UnrolledAdjoint,
 )
-from ._nonlinear.api import complementarity, fixed_point, least_squares, minimise, root_find
+from ._nonlinear.api import (
+    complementarity,
+    fixed_point,
+    least_squares,
+    minimise,
+    root_find,
+)
 from ._nonlinear.solvers.anderson import Anderson
 from ._nonlinear.solvers.base import AbstractNonlinearSolver
 from ._nonlinear.solvers.brent import Brent

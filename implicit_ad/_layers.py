@@ -12,7 +12,13 @@ from jaxtyping import Array, ArrayLike, PyTree
 from ._compile.jaxprs import by_value
 from ._core.failure import OnFailure
 from ._core.solution import Solution
-from ._nonlinear.api import complementarity, fixed_point, least_squares, minimise, root_find
+from ._nonlinear.api import (
+    complementarity,
+    fixed_point,
+    least_squares,
+    minimise,
+    root_find,
+)
 from ._ode.odeint import odeint
 from ._ode.single_step import SingleStep
 from ._ode.steppers.base import AbstractStepper, Step

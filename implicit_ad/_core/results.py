@@ -198,7 +198,9 @@ class Messages:
 
     def __getitem__(self, key: int) -> str:
         blamed, code = divmod(key, len(Code))
-        worst = f" The worst constraint is {self.constraints[blamed - 1]}." if blamed else ""
+        worst = (
+            f" The worst constraint is {self.constraints[blamed - 1]}." if blamed else ""
+        )
         return Code(code).message + worst
 
 

@@ -1,12 +1,11 @@
 """Cholesky's factorisation, which also tells whether a matrix is positive definite."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import cho_solve
-from jaxtyping import Array
 
 from .._compile.calls import in_turn
 from .._compile.context import portable
@@ -44,17 +43,24 @@ def cholesky(matrix: Matrix) -> _Factor:
         return _Factor(in_turn(factorise, matrix))
     index = jnp.arange(len(matrix), dtype=jnp.int32)
 
-    # The eliminated columns make room for those of the inverse.
-    def eliminate(k: Array, a: Matrix) -> Matrix:
+    identity = index[:, None] == index[None]
+    diagonal = lambda a: jnp.where(identity, a, 0).sum(
+        axis=0
+    )  # which one kernel can hold
+    scales = jax.lax.rsqrt(diagonal(matrix))
+
+    def pivoting(a: Matrix, k: Any) -> tuple[Matrix, Vector, Vector]:
         row = take(a, k)
         pivot = take(row, k)
         factors = jnp.where(index > k, row / jnp.where(pivot > 0, pivot, jnp.nan), 0)
-        cleared = jnp.where((index > k)[:, None] & (index == k)[None], 0, a)
-        return cleared - factors[:, None] * jnp.where(index == k, 1, row)[None]
+        # One more on the pivot, which is at most one, leaves a column of the inverse.
+        return a, factors, jnp.where(index == k, pivot + 1, row)
 
-    a = jax.lax.fori_loop(np.int32(0), np.int32(len(matrix)), eliminate, matrix)
-    diagonal = index[:, None] == index[None]
-    pivots = jnp.where(diagonal, a, 0).sum(axis=1)
-    unit = jnp.where(index[:, None] > index[None], a, diagonal.astype(a.dtype))
-    scales = jax.lax.rsqrt(jnp.where(pivots > 0, pivots, jnp.nan))
-    return _InverseFactor(scales[:, None] * unit)
+    # The loop carries the two vectors, or XLA would compute them again for each entry.
+    eliminate = lambda k, s: pivoting(s[0] - s[1][:, None] * s[2][None], k)
+    start = pivoting(scales[:, None] * matrix * scales[None], 0)
+    a, _, _ = jax.lax.fori_loop(np.int32(1), np.int32(len(matrix)), eliminate, start)
+    pivots = diagonal(a)
+    unit = jnp.where(index[:, None] > index[None], a, identity.astype(a.dtype))
+    rows = jax.lax.rsqrt(jnp.where(pivots > 0, pivots, jnp.nan))
+    return _InverseFactor(rows[:, None] * unit * scales[None])

@@ -42,7 +42,9 @@ class Regularised(Backend):
     def certify(self, factors: Factors) -> Factors:
         return self.inner.certify(factors)
 
-    def once(self, factors: Factors, matvec: Matvec, b: Vector, rtol: Any = None) -> tuple:
+    def once(
+        self, factors: Factors, matvec: Matvec, b: Vector, rtol: Any = None
+    ) -> tuple:
         """The regularised system's solution, and whether that solve converged."""
         scaled = self._scaled(matvec)
         x, ok = self.inner.solve(factors, scaled, self.scales * b, False, rtol)
@@ -106,12 +108,21 @@ class Reduced(Backend):
         factors = self.inner.factorise(Operator(lambda v: v, matrix[0], (), matrix))
         return Factors((factors, eliminated), factors.singular)
 
+    def solve_at_root(
+        self, factors: Factors, matvec: Matvec, test: Vector, b: Vector, transpose: bool
+    ) -> tuple[Vector, Vector, Flag]:
+        solve = lambda b: self.solve(factors, matvec, b, transpose, None)
+        (z, x), ok = jax.vmap(solve)(jnp.stack([test, b]))
+        return z, x, ok[1]
+
     def solve(self, factors: Factors, _: Any, b: Vector, __: Any, ___: Any) -> tuple:
         (inner, eliminated), n = factors.data, self.n
         solve = lambda b: self.inner.solve(inner, lambda v: v, b, False, None)
         if eliminated is None:
             return solve(b)
         (kept, weights, jacobian), top, rest = eliminated, b[:n], b[n:]
-        x, ok = solve(jnp.concatenate([top + matmul(weights * rest, jacobian), rest[kept]]))
+        x, ok = solve(
+            jnp.concatenate([top + matmul(weights * rest, jacobian), rest[kept]])
+        )
         others = weights * (matmul(jacobian, x[:n]) - rest)
         return jnp.concatenate([x[:n], others.at[kept].set(x[n:])]), ok

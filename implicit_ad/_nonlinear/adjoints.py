@@ -14,7 +14,13 @@ from jaxtyping import PyTree
 
 from .._compile.custom_jvp import fixed_custom_jvp
 from .._compile.tracing import trace
-from .._compile.trees import floats, partial_jvp, stop_gradient, with_floats, without_zeros
+from .._compile.trees import (
+    floats,
+    partial_jvp,
+    stop_gradient,
+    with_floats,
+    without_zeros,
+)
 from .._core.failure import OnFailure
 from .._core.masking import differentiate_if
 from .._core.vectors import Flag, Vector, all_finite, length

@@ -81,7 +81,9 @@ def follow(problem: Complementarity, y0: Vector, most: int) -> tuple[Vector, Cou
 
     push = _PUSH * jnp.minimum(first, box.upper - box.lower)
     y = jnp.clip(y0, box.lower + push, box.upper - push)
-    start = _State(y, jnp.zeros_like(bounds), jnp.int32(0), present.any(), jnp.array(False))
+    start = _State(
+        y, jnp.zeros_like(bounds), jnp.int32(0), present.any(), jnp.array(False)
+    )
     going = lambda state: state.going & (state.steps < min(most, _MAX_STEPS))
     end = jax.lax.while_loop(going, step, start)
     ends = jnp.stack([end.y, box.clip(y0)])

@@ -41,10 +41,14 @@ class Complementarity(Problem):
         box: Any = self.box
         margin, force = self.accuracy.at(y).accept_tol, self.weights * self.fn(y)[0]
         rounding = 32 * self.layout.eps * self.accuracy.at(y).size
-        pressing = jnp.abs(force) > jnp.maximum(rounding, jnp.abs(box.clip(y - force) - y))
+        pressing = jnp.abs(force) > jnp.maximum(
+            rounding, jnp.abs(box.clip(y - force) - y)
+        )
         if self.smoothing is not None:
             pressing &= self.smoothing == 0
-        return replace(self, held=box.holds(y, jnp.where(pressing, force, 0), 16 * margin))
+        return replace(
+            self, held=box.holds(y, jnp.where(pressing, force, 0), 16 * margin)
+        )
 
     def residual(self, y: Vector) -> Vector:
         box, k = self.box, self.smoothing
@@ -75,7 +79,9 @@ class Complementarity(Problem):
         pressure = lambda room: jnp.where(room > 0, k / nonzero_or_one(room), 0)
         lower = _fischer_burmeister(below, force + pressure(above), k)
         upper = -_fischer_burmeister(above, pressure(below) - force, k)
-        share = jnp.where(low & high, below / nonzero_or_one(below + above), high.astype(y.dtype))
+        share = jnp.where(
+            low & high, below / nonzero_or_one(below + above), high.astype(y.dtype)
+        )
         mean = jnp.where(low | high, (1 - share) * lower + share * upper, force)
         return jnp.where(box.lower == box.upper, y - box.lower, mean + (y - inside))
 

@@ -45,7 +45,9 @@ def smoothing_of(smoothing: Any, y: Vector) -> Scalar | None:
         return None
     number = eqx.is_array_like(smoothing) and jnp.ndim(smoothing) == 0
     if not (number and (is_tracer(smoothing) or 0 <= smoothing < jnp.inf)):
-        raise ValueError(f"`smoothing` must be a scalar that is not negative: {smoothing!r}.")
+        raise ValueError(
+            f"`smoothing` must be a scalar that is not negative: {smoothing!r}."
+        )
     return jax.lax.stop_gradient(jnp.asarray(smoothing, y.dtype))
 
 

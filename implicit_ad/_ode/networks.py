@@ -59,7 +59,9 @@ def network_arrays(program: Program, trained: Collection[int]) -> set[int]:
             arrays = frozenset[int]().union(*(x.arrays for x in inputs if x.moves))
         elif weighs and any(x.output for x in inputs):
             found.update(arrays)
-        return [_Value(arrays, moves, hidden, False, moves and normalised)] * len(eqn.outvars)
+        return [_Value(arrays, moves, hidden, False, moves and normalised)] * len(
+            eqn.outvars
+        )
 
     count = len(program.jaxpr.invars) - 1
     inputs = [_Value(frozenset({i} & set(trained))) for i in range(count)]

@@ -80,7 +80,9 @@ class Best(NamedTuple):
     @classmethod
     def start(cls, y: Vector, units: Units) -> "Best":
         rows, never = jnp.zeros_like(units.rows), jnp.full_like(units.objective, jnp.inf)
-        return cls(y, rows, rows > 0, jnp.zeros_like(y), units, *[never] * 3, jnp.int32(-1))
+        return cls(
+            y, rows, rows > 0, jnp.zeros_like(y), units, *[never] * 3, jnp.int32(-1)
+        )
 
     @classmethod
     def at(
@@ -146,7 +148,10 @@ def after(
     opening = attempt.fresh & (attempt.count == 0)
     bad_rows = opening & jnp.isfinite(at.y).all() & ~jnp.isfinite(at.values).all()
     bad_start = opening & ~(jnp.isfinite(at.objective) & jnp.isfinite(at.y).all())
-    solved, refuted = end.solved & ~restoring & ~end.away, end.solved & restoring & outside
+    solved, refuted = (
+        end.solved & ~restoring & ~end.away,
+        end.solved & restoring & outside,
+    )
     restored = restoring & ((violation <= _RESTORED * attempt.violation) | ~outside)
     unbounded = end.away & ~restoring & ~outside
     ends = end.solved | end.saddle | end.away | end.stuck | (end.blocked & outside)
@@ -178,10 +183,16 @@ def after(
     elsewhere = y0 + jitter * attempt.typical * 2.0 ** attempt.count.astype(y0.dtype)
     y = jnp.where(restores | restored, jnp.where(end.away, y0, at.y), elsewhere)
     y = jnp.where(end.saddle & ~restored, at.y + jitter * here.units.sizes, y)
-    restoring = jnp.where(ends, restores | (restoring & end.saddle & ~restored), restoring)
+    restoring = jnp.where(
+        ends, restores | (restoring & end.saddle & ~restored), restoring
+    )
     count = attempt.count + jnp.int32(ends)
     flags = {"fresh": ends, "restoring": restoring, "code": code, "done": done}
-    return attempt._replace(count=count, **flags), best, _inside(program, y, attempt.typical)
+    return (
+        attempt._replace(count=count, **flags),
+        best,
+        _inside(program, y, attempt.typical),
+    )
 
 
 def _inside(program: Program, y: Vector, typical: Vector) -> Vector:

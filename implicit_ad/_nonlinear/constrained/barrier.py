@@ -73,7 +73,9 @@ def start(at: Expansion, sizes: Vector, restoring: Flag, target: Any) -> tuple:
     multipliers += jnp.where(soft, (c + slacks) / softness, 0)
     damping = jnp.full_like(mu, 0 if program.quadratic else _FIRST_DAMPING)
     rest = softness, jnp.zeros_like(c), damping, jnp.int32(0)
-    return Point(at.y, slacks, multipliers), Barrier(mu, mu, Units(sizes, rows, unit), *rest)
+    return Point(at.y, slacks, multipliers), Barrier(
+        mu, mu, Units(sizes, rows, unit), *rest
+    )
 
 
 def longest(point: Point, step: Point, unequal: Mask, share: float = 1) -> list[Scalar]:
@@ -95,7 +97,14 @@ def moved(point: Point, step: Point, primal: Any, dual: Any) -> Point:
     return Point(y, slacks, point.multipliers + dual * step.multipliers)
 
 
-def next_mu(at: Expansion, point: Point, affine: Point, barrier: Barrier, exact: Flag, *residuals: Any) -> Scalar:
+def next_mu(
+    at: Expansion,
+    point: Point,
+    affine: Point,
+    barrier: Barrier,
+    exact: Flag,
+    *residuals: Any,
+) -> Scalar:
     """By how far the step towards a barrier of zero would get (Mehrotra, 1992).
 
     Unless the model is `exact`, it stays in proportion to the work that the `residuals` of
@@ -140,12 +149,21 @@ def advance(
     multipliers = jnp.where(unequal, jnp.maximum(multipliers, least), multipliers)
     y = program.problem.clip(point.y + primal * step.y)
 
-    left = residual + at.change(step.y) + step.slacks - barrier.softness * step.multipliers
+    left = (
+        residual + at.change(step.y) + step.slacks - barrier.softness * step.multipliers
+    )
     scaled = [jnp.where(at.present, x / barrier.units.rows, 0) for x in (residual, left)]
     before, after = maxima(*scaled)
-    gain = primal * jnp.where(before > jnp.finfo(y.dtype).eps ** 0.5, 1 - after / before, 1)
+    gain = primal * jnp.where(
+        before > jnp.finfo(y.dtype).eps ** 0.5, 1 - after / before, 1
+    )
     stalls = jnp.where(gain > 0.01, 0, barrier.stalls + 1)
-    return Point(y, slacks, multipliers), barrier._replace(stalls=stalls), found, evaluations
+    return (
+        Point(y, slacks, multipliers),
+        barrier._replace(stalls=stalls),
+        found,
+        evaluations,
+    )
 
 
 def _search(
@@ -164,7 +182,9 @@ def _search(
         return objective + terms.sum() + penalty, penalty
 
     here, penalty = merit(at.objective, at.values, point)
-    terms = soft * point.multipliers * step.multipliers - mu * step.slacks / safe(point.slacks)
+    terms = soft * point.multipliers * step.multipliers - mu * step.slacks / safe(
+        point.slacks
+    )
     slope = jnp.minimum(dot(at.gradient, step.y) + terms.sum() - penalty, 0)
     (length,) = maxima(relative := step.y / units.sizes)
 
@@ -193,4 +213,10 @@ def _search(
     curvature = jnp.maximum(jnp.abs(bend), -slope) / (units.objective * square)
     more = jnp.clip(curvature * whole / fraction / 4, barrier.damping, 1e3)
     less = jnp.where(barrier.damping > eps**0.5, barrier.damping / 10, 0)
-    return fraction, slacks, jnp.where(8 * fraction <= whole, more, less), found, evaluations
+    return (
+        fraction,
+        slacks,
+        jnp.where(8 * fraction <= whole, more, less),
+        found,
+        evaluations,
+    )

@@ -16,25 +16,26 @@ from .program import Program
 
 
 class Linear(NamedTuple):
-    """A matrix `A`, with its `entries` if they are formed."""
+    """A matrix `A`. If it is formed, these are its `entries` and those of its transpose:
+    on the CPU a sum down the columns is several times quicker than one along the rows."""
 
     times: Matvec
     transposed: Matvec
     entries: Any = None
+    columns: Any = None
 
     @classmethod
-    def of(cls, a: Array) -> "Linear":
-        return cls(lambda v: matmul(a, v), lambda v: matmul(v, a), a)
+    def of(cls, a: Array, columns: Array) -> "Linear":
+        return cls(lambda v: matmul(v, columns), lambda v: matmul(v, a), a, columns)
 
     @property
     def T(self) -> "Linear":
-        entries = None if self.entries is None else self.entries.T
-        return Linear(self.transposed, self.times, entries)
+        return Linear(self.transposed, self.times, self.columns, self.entries)
 
     def norms(self, v: Vector) -> Vector:
         """The length of each row of `A diag(v)`, or an estimate from random signs."""
         if self.entries is not None:
-            return jnp.sqrt(jnp.sum((self.entries * v[None]) ** 2, axis=1))
+            return jnp.sqrt(jnp.sum((self.columns * v[:, None]) ** 2, axis=0))
         return row_norms(self.times, v)
 
 
@@ -104,7 +105,10 @@ def expander(program: Program, dense: bool, like: Vector) -> Callable[..., Expan
             objective, gradient = program.problem.merit_and_gradient(y)
             objective, gradient = weight * objective, weight * gradient
             rows = program.constraints(y)
-            jacobian, hessian = constant[0], Linear.of(weight * constant[1].entries)
+            jacobian, hessian = (
+                constant[0],
+                Linear.of(*[weight * constant[1].entries] * 2),
+            )
         rows = program.with_bounds(rows, y)
         present = (rows != -jnp.inf) | program.equal
         rest = jnp.where(present, rows, 0), present, jacobian, hessian
@@ -128,7 +132,10 @@ def _derivatives(
     (rows, _), linear, (objective, gradient) = jax.linearize(first, y, has_aux=True)
     if dense:
         columns = map_products(linear, jnp.eye(y.size, dtype=y.dtype))
-        jacobian, hessian = Linear.of(columns[0].T), Linear.of(columns[1])
+        jacobian, hessian = (
+            Linear.of(columns[0].T, columns[0]),
+            Linear.of(*[columns[1]] * 2),
+        )
     else:
         _, times = jax.linearize(program.constraints, y)
         jacobian = Linear(times, lambda v: jax.linear_transpose(times, y)(v)[0])

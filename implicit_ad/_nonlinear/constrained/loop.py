@@ -100,7 +100,10 @@ class Loop:
 
     def _start(self, skip: Any) -> LoopState:
         attempt, y = attempts.first(self.program, self.y0, skip)
-        rows, zero = jnp.zeros(self.program.general.shape, y.dtype), jnp.zeros((), y.dtype)
+        rows, zero = (
+            jnp.zeros(self.program.general.shape, y.dtype),
+            jnp.zeros((), y.dtype),
+        )
         count, no, point = jnp.int32(0), jnp.array(False), Point(y, rows, rows)
         units = Units(attempt.typical, rows + 1, zero + 1)
         blank = [jnp.full(self.max_steps + 1, jnp.nan, y.dtype)] * 3
@@ -130,7 +133,9 @@ class Loop:
         affine, (length,) = steps.affine, maxima(steps.affine.y / units.sizes)
         # Tapia's indicators: a row is active if its slack falls faster than its multiplier.
         falls = affine.slacks * point.multipliers < affine.multipliers * point.slacks
-        active = jnp.where(polishing, guess.active, at.program.equal | (at.unequal & falls))
+        active = jnp.where(
+            polishing, guess.active, at.program.equal | (at.unequal & falls)
+        )
         last = jnp.where(polishing, guess.error, jnp.inf)
         test = lambda: judge(at, point, affine, active, state, units, last)
         short = (length <= at.program.problem.accuracy.noise_level) & (state.damping == 0)
@@ -141,7 +146,9 @@ class Loop:
         solved = jnp.where(centring, centred, verdict.stationary)
         wanted = ~(polishing | solved) & (steps.is_convex | self.backend.dense)
         flags = state._replace(mu=steps.mu), units, restoring, wanted
-        onward, advanced, found, trials = barrier.advance(at, point, steps.centred, *flags)
+        onward, advanced, found, trials = barrier.advance(
+            at, point, steps.centred, *flags
+        )
         if not self.backend.dense:
             damped = state._replace(damping=next_shift(steps.shift, loop.shift))
             onward, advanced = select(wanted, (onward, advanced), (point, damped))
@@ -167,11 +174,15 @@ class Loop:
         binding = jnp.where(centring, at.present, verdict.binding)
         corrects = centring | (verdict.error <= 1)
         here = Best.at(at, point, final, binding, units, solved & corrects)
-        attempt, best, restart = attempts.after(attempt, loop.best, here, at, end, self.y0)
+        attempt, best, restart = attempts.after(
+            attempt, loop.best, here, at, end, self.y0
+        )
         zeros = jnp.zeros_like(point.slacks)
         new = select(attempt.fresh, Point(restart, zeros, zeros), new)
 
-        slow = (polishing & (verdict.error > _QUICK_RATE * last)) | (length > _QUICK_REACH)
+        slow = (polishing & (verdict.error > _QUICK_RATE * last)) | (
+            length > _QUICK_REACH
+        )
         careful = loop.careful | slow | attempt.fresh | (loop.stats.steps >= _QUICK_STEPS)
         shift = jnp.where(steps.shift > state.damping, steps.shift, loop.shift)
         stats, history = self._count(loop, here, new, trials, best)
@@ -194,13 +205,16 @@ class Loop:
         stationarity = at.gradient + at.pull(point.multipliers)
         rows = at.values - state.softness * point.multipliers
         least = jnp.where(polishing, 0, state.damping)
-        shift, quick = system.condensed(least, loop.shift) if self.backend.dense else (least, None)
+        shift, quick = (
+            system.condensed(least, loop.shift) if self.backend.dense else (least, None)
+        )
         target = jnp.where(loop.attempt.restoring, 0, self.target)
+        exact = at.program.quadratic & (shift == 0) & (loop.shift == 0) & ~loop.careful
 
         def both(solve: Solve) -> tuple[Point, Point, Scalar]:
             def one(last: tuple, second: Flag) -> tuple:
                 affine = last[1]
-                residuals, exact = (stationarity, rows + slacks), at.program.quadratic & (shift == 0)
+                residuals = stationarity, rows + slacks
                 mu = barrier.next_mu(at, point, affine, state, exact, *residuals)
                 # Mehrotra's corrector is for a model that is exact and convex.
                 corrects = exact & (mu > target)
@@ -209,7 +223,9 @@ class Loop:
                 aim = jnp.where(inside & second, products / multipliers, 0)
                 # On the active set the second solve looks for negative curvature.
                 probe = (not self.backend.dense) & second & polishing
-                a = jnp.where(probe, units.objective * noise(at.y, 0) / units.sizes, stationarity)
+                a = jnp.where(
+                    probe, units.objective * noise(at.y, 0) / units.sizes, stationarity
+                )
                 dy, dm = solve(a, jnp.where(probe, 0, rows + aim))
                 ds = aim - slacks - slacks / multipliers * dm
                 if at.bounded:
@@ -226,7 +242,9 @@ class Loop:
             found = careful()
         if self.backend.dense:
             return Steps(*found, shift, shift == least)
-        return Steps(*found, shift, system.curves_up(shift, found[1].y, found[1].multipliers))
+        return Steps(
+            *found, shift, system.curves_up(shift, found[1].y, found[1].multipliers)
+        )
 
     def _is_centred(self, at: Expansion, point: Point, steps: Steps, units: Units) -> Any:
         """Whether one more step, converging quadratically, meets the tolerance there."""
@@ -251,20 +269,28 @@ class Loop:
         y, slacks, multipliers = barrier.moved(point, affine, *fractions)
         if (box := at.program.problem.box) is not None:
             y = box.snap(box.clip(y), Held(*at.program.split(verdict.active)[1:]))
-        trial = Point(y, jnp.zeros_like(slacks), jnp.where(verdict.active, multipliers, 0))
+        trial = Point(
+            y, jnp.zeros_like(slacks), jnp.where(verdict.active, multipliers, 0)
+        )
         interior, on = select(guess.on, guess.interior, onward), enters | stays
         error = jnp.where(stays & ~changed, verdict.error, jnp.inf)
         due = jnp.where(enters, _AGAIN * gap, guess.due)
-        return select(on, trial, interior), Guess(on, verdict.active, interior, error, changes, due)
+        return select(on, trial, interior), Guess(
+            on, verdict.active, interior, error, changes, due
+        )
 
-    def _count(self, loop: LoopState, here: Best, new: Point, trials: Count, best: Best) -> tuple:
+    def _count(
+        self, loop: LoopState, here: Best, new: Point, trials: Count, best: Best
+    ) -> tuple:
         old, history = loop.stats, loop.history
         stepped = old.steps < self.max_steps
         evaluations = old.evaluations + 1 + trials
         counts = old.steps + jnp.int32(stepped), evaluations, old.factorisations + 1
         stats = Stats(*counts, best.residual_norm)
         if history is not None:
-            row = History(here.residual_norm, here.objective, *maxima(new.y - loop.point.y))
+            row = History(
+                here.residual_norm, here.objective, *maxima(new.y - loop.point.y)
+            )
             history = put(history, old.steps, row)
         self._report(replace(stats, residual_norm=here.residual_norm), stepped)
         return stats, history

@@ -37,7 +37,9 @@ class Units(NamedTuple):
     def at(cls, at: Expansion, sizes: Vector, otherwise: "Units") -> "Units":
         rows = at.norms(sizes)
         slope, curvature = maxima(sizes * at.gradient, sizes * at.hessian.norms(sizes))
-        objective = jnp.maximum(jnp.where(slope > 0, slope, otherwise.objective), curvature)
+        objective = jnp.maximum(
+            jnp.where(slope > 0, slope, otherwise.objective), curvature
+        )
         return cls(sizes, jnp.where(rows > 0, rows, otherwise.rows), objective)
 
     @property
@@ -101,8 +103,8 @@ class System:
         at, free, eps = self.at, self._bounds()[2], jnp.finfo(least.dtype).eps
         softened = self.compliance + eps**0.5 * self.units.compliance
         weights = self._general(jnp.where(self.on, 1 / softened, 0))
-        jacobian, n = at.jacobian.entries, at.y.size
-        matrix = at.hessian.entries + matmul(jacobian.T * weights[None], jacobian)
+        weighted, n = at.jacobian.columns * weights[None], at.y.size
+        matrix = at.hessian.entries + matmul(weighted, at.jacobian.entries)
         identity = jnp.eye(n, dtype=bool)
         kept = jnp.outer(free, free) if at.bounded else True
         rounding = 4 * n**0.5 * eps * jnp.abs(matrix)
@@ -164,7 +166,9 @@ class System:
             rigid = self.on & (self.compliance == 0)
             moved = jnp.concatenate([dm, -dy, dy])
             bounds = jnp.where(rigid, jnp.concatenate([dm, rest, -rest]), 0)
-            return dy, jnp.where(at.program.general, moved, bounds + weights * (b + moved))
+            return dy, jnp.where(
+                at.program.general, moved, bounds + weights * (b + moved)
+            )
 
         return whole
 

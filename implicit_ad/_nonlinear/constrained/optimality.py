@@ -50,7 +50,12 @@ def tolerance(at: Expansion, sizes: Vector) -> Vector:
 
 
 def judge(
-    at: Expansion, point: Point, step: Point, active: Mask, barrier: Barrier, *rest: object
+    at: Expansion,
+    point: Point,
+    step: Point,
+    active: Mask,
+    barrier: Barrier,
+    *rest: object,
 ) -> Verdict:
     """Of a `point` whose Newton `step` is for these `active` rows. Then come the `Units`,
     and the error of the step before."""
@@ -80,20 +85,26 @@ def judge(
     after = program.equal | (at.unequal & jnp.where(active, shares >= -rounding, enters))
 
     relative = step.y / allowed, step.y / sizes, residual / terms
-    error, length, backward, left, force = maxima(*relative, sizes * residual, sizes * forces)
+    error, length, backward, left, force = maxima(
+        *relative, sizes * residual, sizes * forces
+    )
     stagnant = error > _MIN_RATE * last
     # Beside a pole the correction is small though the equations are far from holding.
     balanced = left <= noise * jnp.maximum(force, barrier.units.objective)
     located = ((error <= 1) | (stagnant & (length <= noise))) & balanced
     limit = jnp.where(stagnant, jnp.minimum(accuracy.tolerance.rtol, noise), 0)
-    holds = (backward <= jnp.maximum(limit, 20 * eps)) & (~active | (jnp.abs(rows) <= room)).all()
+    holds = (backward <= jnp.maximum(limit, 20 * eps)) & (
+        ~active | (jnp.abs(rows) <= room)
+    ).all()
     consistent = (after == active) & (~active | (jnp.abs(ahead) <= room))
     binding = program.equal | (active & (shares > rounding))
     gaining = (last > 1) & (error <= (1 + _MIN_RATE) / 2 * last)
     return Verdict(consistent.all() & (located | holds), after, binding, error, gaining)
 
 
-def runs_away(at: Expansion, point: Point, typical: Vector, first_gradient: Vector) -> Flag:
+def runs_away(
+    at: Expansion, point: Point, typical: Vector, first_gradient: Vector
+) -> Flag:
     """Whether the objective has no floor: the iterate has left every scale, or has gone so
     far along a flat direction that rounding hides the gradient, or that has underflowed."""
     limits, y = jnp.finfo(at.y.dtype), jnp.abs(at.y)
@@ -103,4 +114,8 @@ def runs_away(at: Expansion, point: Point, typical: Vector, first_gradient: Vect
         y / typical, limits.eps * y * at.hessian.norms(y), y * forces, at.gradient
     )
     flat = (grown > limits.eps**-0.5) & (hidden > 1e-4 * force)
-    return (grown > limits.eps**-1.25) | flat | ((slope > 0) & (slope < limits.tiny / limits.eps))
+    return (
+        (grown > limits.eps**-1.25)
+        | flat
+        | ((slope > 0) & (slope < limits.tiny / limits.eps))
+    )

@@ -100,7 +100,9 @@ class Program(eqx.Module):
         with quiet(True):
             traced = with_forward_mode(trace(general, (functions, args), y).pinned())
         linear = degree(traced) <= 1
-        quadratic = linear and degree(problem.fn) <= (1 if isinstance(problem, Fit) else 2)
+        quadratic = linear and degree(problem.fn) <= (
+            1 if isinstance(problem, Fit) else 2
+        )
         problem = dataclasses.replace(problem, fn=with_formulas(problem.fn))
         rows = Rows(tuple(layouts))
         return cls(problem, with_formulas(traced), rows, linear, quadratic)

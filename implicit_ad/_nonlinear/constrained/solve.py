@@ -38,16 +38,25 @@ def solve_constrained(kind: Any, fn: Any, y0: PyTree, args: Any, given: Any) -> 
     """Minimise under the constraints and other keywords that are `given`."""
     solver, adjoint = Newton() if given.solver is None else given.solver, given.adjoint
     _validate(solver, adjoint)
-    on_failure, functions = OnFailure.of(given.throw), (given.equalities, given.inequalities)
+    on_failure, functions = (
+        OnFailure.of(given.throw),
+        (given.equalities, given.inequalities),
+    )
     traced, y, layout = flatten(kind, fn, y0, args, given.has_aux)
     box, smoothing = Box.of(given.bounds, layout), smoothing_of(given.smoothing, y)
     typical = y if box is None else box.typical(y)
-    accuracy = Accuracy.of(solver, layout, typical, solver._default_rtol(True, y.size), None)
+    accuracy = Accuracy.of(
+        solver, layout, typical, solver._default_rtol(True, y.size), None
+    )
     program = Program.of(kind(traced, accuracy, box, None, layout), functions, args, y)
     if not len(program.rows) and box is None:
         # The loop needs a row, and one of minus infinity never binds.
-        program = replace(program, problem=replace(program.problem, box=Box.of((None, None), layout)))
-    conditions = Conditions(program.problem.fn, accuracy, None, None, layout, program=program)
+        program = replace(
+            program, problem=replace(program.problem, box=Box.of((None, None), layout))
+        )
+    conditions = Conditions(
+        program.problem.fn, accuracy, None, None, layout, program=program
+    )
     backend = derivative = _backend(solver.linear_solver, conditions, y)
     if adjoint.linear_solver is not None:
         derivative = _backend(adjoint.linear_solver, conditions, y)
@@ -67,8 +76,13 @@ def solve_constrained(kind: Any, fn: Any, y0: PyTree, args: Any, given: Any) -> 
     failure = jnp.where(usable, 0, result._key)
     z, aux, ok = on_failure.report(failure, (z, aux, ok), result._messages)
     stats = vars(stats) | {"linear_solver": Label(backend.name)}
-    value, multipliers = layout.unflatten(z[: y.size]), program.rows.unflatten(z[y.size :])
-    return Solution(value, ok, result, stats, aux, history=history, multipliers=multipliers)
+    value, multipliers = (
+        layout.unflatten(z[: y.size]),
+        program.rows.unflatten(z[y.size :]),
+    )
+    return Solution(
+        value, ok, result, stats, aux, history=history, multipliers=multipliers
+    )
 
 
 def _backend(linear_solver: Any, conditions: Conditions, y: Vector) -> Backend:
@@ -95,22 +109,35 @@ def _backend(linear_solver: Any, conditions: Conditions, y: Vector) -> Backend:
 def _iterate(inputs: tuple, settings: tuple) -> tuple:
     program, backend, derivative, y, smoothing = inputs
     size, problem = y.size + len(program.rows), program.problem
-    valid = problem.accuracy.tolerance.valid & (True if smoothing is None else smoothing >= 0)
+    valid = problem.accuracy.tolerance.valid & (
+        True if smoothing is None else smoothing >= 0
+    )
     bounded = True if problem.box is None else problem.box.valid
-    unsound = first_failure((~valid, Code.bad_settings), (~jnp.array(bounded), Code.bad_bounds))
+    unsound = first_failure(
+        (~valid, Code.bad_settings), (~jnp.array(bounded), Code.bad_bounds)
+    )
 
     def stage(last: tuple, target: Any) -> tuple:
         y, skip = last
         end = Loop(program, backend, y, target, *settings).run(skip)
-        return (end.best.y, end.attempt.code != 0), (end.best, end.attempt.code, end.stats, end.history)
+        return (end.best.y, end.attempt.code != 0), (
+            end.best,
+            end.attempt.code,
+            end.stats,
+            end.history,
+        )
 
     def run() -> tuple:
         if smoothing is None:
             _, outcome = stage((y, unsound != 0), 0)
             return outcome, outcome[0], jnp.array(True)
         # One place in the program serves the solution and the smoothed point.
-        _, both = jax.lax.scan(stage, (y, unsound != 0), jnp.stack([0 * smoothing, smoothing]))
-        outcome, (centre, code, *_) = (jax.tree.map(lambda x, i=i: x[i], both) for i in (0, 1))
+        _, both = jax.lax.scan(
+            stage, (y, unsound != 0), jnp.stack([0 * smoothing, smoothing])
+        )
+        outcome, (centre, code, *_) = (
+            jax.tree.map(lambda x, i=i: x[i], both) for i in (0, 1)
+        )
         smoothed = (code == 0) & (smoothing > 0)
         return outcome, select(smoothed, centre, outcome[0]), smoothed | (smoothing == 0)
 
@@ -121,7 +148,9 @@ def _iterate(inputs: tuple, settings: tuple) -> tuple:
     regularised = Regularised(derivative.name, derivative, scales, y.size)
     exact = None if smoothing is None else joined(best)
     found = joined(centre), correction, centre.binding, exact, regularised
-    code = first_failure((unsound != 0, unsound), (code != 0, code), (~sound, Code.no_centre))
+    code = first_failure(
+        (unsound != 0, unsound), (code != 0, code), (~sound, Code.no_centre)
+    )
     return found, code, best.worst, stats, jax.tree.map(lambda x: x[:-1], history)
 
 

@@ -164,7 +164,9 @@ def _solve(
     constraints = {key: options[key] for key in _CONSTRAINTS if key in options}
     for name, given in ({"fn": fn} | constraints).items():
         if not callable(given):
-            raise TypeError(f"`{name}` must be a function, but is a {type(given).__name__}.")
+            raise TypeError(
+                f"`{name}` must be a function, but is a {type(given).__name__}."
+            )
     has_aux = options.get("has_aux", False)
     args = jax.tree.map(_from_array, args)
 

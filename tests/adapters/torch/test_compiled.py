@@ -87,7 +87,9 @@ def test_training_steps_leave_nothing_behind():
     try:
         for _ in range(3):
             shift = field.k * 0
-            odeint(lambda t, y, shift=shift: field(t, y) + shift, ONE, SPAN).sum().backward()
+            odeint(
+                lambda t, y, shift=shift: field(t, y) + shift, ONE, SPAN
+            ).sum().backward()
             alive.append(weakref.ref(shift))
     finally:
         gc.enable()
@@ -106,7 +108,9 @@ def test_one_warning_names_what_forced_the_slow_path():
     (warning,) = caught
     assert "__bool__" in str(warning.message) and warning.filename == __file__
     line = field.__code__.co_firstlineno + 1
-    with pytest.raises(RuntimeError, match=rf"cannot be compiled.*test_compiled.py:{line}"):
+    with pytest.raises(
+        RuntimeError, match=rf"cannot be compiled.*test_compiled.py:{line}"
+    ):
         odeint(field, ONE, SPAN, compiled=True)
 
 
@@ -175,7 +179,9 @@ def test_a_steady_state_has_derivatives_in_args_and_closures():
     y = steady_state(lambda t, y, source: source - k * y, 0.0, source).value
     found = [x.item() for x in (y, *torch.autograd.grad(y, (source, k)))]
     assert found == pytest.approx([1.5, 0.5, -0.75])
-    assert steady_state(lambda t, y: source - k * y, 0 * ONE).value.item() == pytest.approx(1.5)
+    assert steady_state(
+        lambda t, y: source - k * y, 0 * ONE
+    ).value.item() == pytest.approx(1.5)
 
 
 def test_from_torch_compiles_a_function_of_its_arguments_alone(compilations):
@@ -192,7 +198,9 @@ def test_from_torch_compiles_a_function_of_its_arguments_alone(compilations):
 def test_from_torch_freezes_weights_only_when_told_to():
     weight = 2 * ONE
     with pytest.warns(UserWarning, match="would freeze"):
-        fns = [jax.jit(from_torch(lambda x: weight * x, compiled=x)) for x in (None, True)]
+        fns = [
+            jax.jit(from_torch(lambda x: weight * x, compiled=x)) for x in (None, True)
+        ]
         assert [fn(1.0) for fn in fns] == [2, 2]
     weight += 1
     assert [fn(1.0) for fn in fns] == [3, 2]
@@ -201,7 +209,9 @@ def test_from_torch_freezes_weights_only_when_told_to():
 def test_weights_that_no_gradient_can_reach_say_so():
     field, y0 = Decay(), leaf(1.0)
     inner = from_torch(lambda t, y, _: field(t, y), compiled=True)
-    solve = to_torch(lambda y: iad.odeint(inner, y, [0, 1], solver=iad.Tsit5(dt=0.1)).value)
+    solve = to_torch(
+        lambda y: iad.odeint(inner, y, [0, 1], solver=iad.Tsit5(dt=0.1)).value
+    )
     assert torch.autograd.grad(solve(y0)[-1], y0)[0].item() == pytest.approx(math.exp(-2))
     with pytest.raises(RuntimeError, match="closes over weights"):
         solve(y0)[-1].backward()

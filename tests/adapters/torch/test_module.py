@@ -130,7 +130,9 @@ def test_distributed_data_parallel_averages_gradients(tmp_path):
 
 
 def test_a_model_that_holds_jax_functions_can_be_saved_whole(tmp_path):
-    model = torch.nn.Sequential(TorchModule(eqx.nn.MLP(2, 2, 4, 1, key=jax.random.key(0))))
+    model = torch.nn.Sequential(
+        TorchModule(eqx.nn.MLP(2, 2, 4, 1, key=jax.random.key(0)))
+    )
     model.finish = to_torch(lambda x: jnp.cumsum(x))
     x = torch.tensor([1.0, -2.0], dtype=torch.float64)
     torch.save(model, tmp_path / "model.pt")

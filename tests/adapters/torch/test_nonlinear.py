@@ -8,7 +8,13 @@ from torch.func import grad, vmap
 from torch.testing import assert_close
 
 import implicit_ad as iad
-from implicit_ad.adapters.torch import fixed_point, root_find, to_torch
+from implicit_ad.adapters.torch import (
+    complementarity,
+    fixed_point,
+    minimise,
+    root_find,
+    to_torch,
+)
 
 ONE = torch.tensor(1.0, dtype=torch.float64)
 
@@ -132,3 +138,40 @@ def test_a_large_fixed_point_agrees_with_unrolled_iteration():
         for z in (fixed_point(layer, x, x).value, unrolled)
     )
     assert_close(found, expected, rtol=1e-3, atol=2e-5)
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+def test_a_module_that_is_a_constraint_gets_a_gradient(compiled):
+    plane = torch.nn.Linear(2, 1, dtype=torch.float64)
+    plane.load_state_dict(
+        {"weight": torch.tensor([[1.0, 2]]), "bias": torch.tensor([-1.0])}
+    )
+    p = torch.zeros(2, dtype=torch.float64, requires_grad=True)
+    sol = minimise(
+        lambda y, p: (y - p).square().sum() / 2,
+        torch.zeros(2),
+        p,
+        equalities=lambda y, _: plane(y),
+        inequalities=lambda y, _: y - 5,
+        compiled=compiled,
+    )
+    sol.value[0].backward()
+    found = [
+        *sol.multipliers.equalities,
+        *plane.weight.grad[0],
+        *plane.bias.grad,
+        *p.grad,
+    ]
+    expected = torch.tensor([-0.2, 0.12, -0.16, -0.2, 0.8, -0.4], dtype=torch.float64)
+    torch.testing.assert_close(torch.stack(found), expected)
+
+
+def test_complementarity_gives_a_gradient_to_its_bounds():
+    floor, p = (torch.tensor(x, requires_grad=True) for x in ([0.0, 1.0], [0.5, 0.5]))
+    y = complementarity(lambda y, p: y - p, torch.ones(2), p, bounds=(floor, None)).value
+    y.sum().backward()
+    assert (y.tolist(), floor.grad.tolist(), p.grad.tolist()) == (
+        [0.5, 1],
+        [0, 1],
+        [1, 0],
+    )

@@ -35,7 +35,9 @@ def watched(*names):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_steered_solve_has_the_right_values_and_gradients(solve, sign):
     field, t = Decay(), (sign * TIMES).requires_grad_()
-    found = solve(field, Y0, t, options={"norm": lambda x: x.abs().max(), "jump_t": [0.7]})
+    found = solve(
+        field, Y0, t, options={"norm": lambda x: x.abs().max(), "jump_t": [0.7]}
+    )
     exact = Y0 * (-field.k * (t - t[0])[:, None]).exp()
     slopes = lambda y: torch.autograd.grad(y.sum(), (field.k, t))
     assert_close((found, slopes(found)), (exact, slopes(exact)), rtol=1e-5, atol=1e-7)
