@@ -28,6 +28,7 @@ nav:
   - choosing.md
   - nonlinear.md
   - fits.md
+  - constraints.md
   - ode.md
   - adjoints.md
   - scale.md

@@ -61,7 +61,8 @@ def gradient(solve):
 
 
 def exact():
-    """From the equations of each active set, which SciPy's nonnegative fit of the dual finds."""
+    """From the equations of each active set, which SciPy's nonnegative fit of the dual
+    finds."""
     import scipy.linalg
     import scipy.optimize
 
@@ -137,9 +138,7 @@ def obstacle(m=128):
     )
     both = jax.jit(jax.value_and_grad(lambda floor: solve(floor).value.mean()))
     first, warm = (once(lambda: both(floor))[0] for _ in range(2))
-    print(
-        f"Obstacle, {m}²: {warm:.1f} s, first call {first:.0f} s, {peak_gigabytes():.2f} GB"
-    )
+    print(f"Obstacle, {m}²: {warm:.1f} s ({first:.0f} s), {peak_gigabytes():.2f} GB")
 
 
 if __name__ == "__main__":

@@ -96,7 +96,8 @@ class FixedPoint(_NonlinearLayer):
 
 
 class Complementarity(_NonlinearLayer):
-    """`complementarity` as a layer, whose options must include `bounds`. See `RootFind`."""
+    """`complementarity` as a layer, whose options must include `bounds`. See
+    `RootFind`."""
 
     _solve = staticmethod(complementarity)
 

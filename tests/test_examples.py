@@ -67,6 +67,14 @@ def dosing(text):
     assert 0.6 < after("best:", text) / 72 < 1.4
 
 
+def controller(text):
+    np.testing.assert_allclose(after("learnt", text), [3.0, 0.5], rtol=0.05)
+
+
+def obstacle(text):
+    np.testing.assert_allclose(after("gradient:", text), after("difference:", text), 1e-4)
+
+
 CHECKS = {
     "bouncing_ball": ball,
     "compare_adjoints": adjoints,
@@ -74,6 +82,8 @@ CHECKS = {
     "fit_dosing": dosing,
     "fit_kinetics": kinetics,
     "keras_equilibrium": loss_falls,
+    "learn_controller": controller,
+    "obstacle": obstacle,
     "pyadjoint_material_law": material,
     "recover_diffusivity": diffusivity,
     "torch_deep_equilibrium": digits,

@@ -19,6 +19,12 @@ for solve in POSED:
     ]:
         NONLINEAR[f"{solve.__name__}-{label}"] = solve, shape, options
 NONLINEAR["phantom"] = iad.fixed_point, (3,), {"adjoint": iad.PhantomAdjoint(3, 0.5)}
+RING = {"inequalities": lambda y, p: y @ y - p, "equalities": lambda y, p: y[0] - 1}
+for label, size, options in [
+    ("constrained", 3, RING | {"bounds": (0, 5), "smoothing": 0.1, "history": True}),
+    ("constrained-large", 300, RING | {"bounds": (0, 5)}),
+]:
+    NONLINEAR[label] = iad.minimise, (size,), options
 STEPPERS = [iad.Rodas5P, iad.Tsit5, iad.Kvaerno5, iad.Radau5]
 ODES = {stepper.__name__: {"solver": stepper()} for stepper in STEPPERS} | {
     "backsolve": {"adjoint": iad.BacksolveAdjoint()},
@@ -59,6 +65,13 @@ def test_an_ode_traces(name):
     y0, ts = np.ones(2, np.float32), np.float64([0, 1])
     decay = lambda t, y, k: -k * y
     assert_traces(lambda k: iad.odeint(decay, y0, ts, k, **ODES[name]).value.sum())
+
+
+def test_a_quadratic_program_and_a_complementarity_problem_trace():
+    y0, offset = np.ones(40, np.float32), lambda y, p: y - p
+    options = {"bounds": (0, 5), "smoothing": 0.1}
+    for solve in (iad.least_squares, iad.complementarity):
+        assert_traces(lambda p, solve=solve: solve(offset, y0, p, **options).value.sum())
 
 
 def test_a_steady_state_and_an_uncertainty_trace():

@@ -25,6 +25,7 @@ class Equilibrium(torch.nn.Module):
         solution = fixed_point(
             lambda z, _: torch.tanh(z @ weight.T + x),
             torch.zeros_like(x),
+            batch_axis=0,
             max_steps=50,
             accept_unconverged=True,
         )

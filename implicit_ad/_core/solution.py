@@ -37,8 +37,8 @@ class EventRecord(eqx.Module):
 
 
 class Multipliers(eqx.Module):
-    """Those of the Lagrangian, `objective + multipliers . constraints`. Each is shaped like
-    its constraints, or is `None`. An inequality's is not negative."""
+    """Those of the Lagrangian, `objective + multipliers . constraints`. Each is shaped
+    like its constraints, or is `None`. An inequality's is not negative."""
 
     equalities: PyTree
     inequalities: PyTree

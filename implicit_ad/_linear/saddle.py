@@ -21,7 +21,8 @@ class Regularised(Backend):
     """Solves such a system, whose first block has `n` unknowns, by the `inner` backend.
 
     Attributes:
-        scales: Multipliers of rows and columns that bring the entries to at most about one.
+        scales: Multipliers of rows and columns that bring the entries to at most about
+            one.
     """
 
     name: str = eqx.field(static=True)  # type: ignore[misc]

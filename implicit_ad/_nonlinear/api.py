@@ -121,12 +121,12 @@ def complementarity(
     history: bool = False,
     progress: bool = False,
 ) -> Solution:
-    """Find `y` within `bounds` at which each `fn(y, args)[i]` is zero, or is positive with
-    `y[i]` at its lower bound, or is negative with `y[i]` at its upper one.
+    """Find `y` within `bounds` at which each `fn(y, args)[i]` is zero, or is positive
+    with `y[i]` at its lower bound, or is negative with `y[i]` at its upper one.
 
-    `fn` is only called within the bounds. The derivative follows the active set, and flows
-    into a bound that is active. The arguments that are not listed, and the result, are
-    those of `root_find`.
+    `fn` is only called within the bounds. The derivative follows the active set, and
+    flows into a bound that is active. The arguments that are not listed, and the result,
+    are those of `root_find`.
 
     Args:
         fn: The forces, whose output is like `y0`.

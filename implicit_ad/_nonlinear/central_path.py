@@ -1,7 +1,7 @@
-"""A start for a large complementarity problem, by Mehrotra's interior-point method (1992).
+"""A start for a large complementarity problem, by Mehrotra's method (1992).
 
 On a mesh, Newton's method moves the edge of the contact by a cell or so in each step.
-These steps hardly grow with the mesh. Their end is only a guess for the loop.
+These interior steps hardly grow with the mesh. Their end is only a guess for the loop.
 """
 
 from typing import Any, NamedTuple
@@ -29,7 +29,8 @@ class _State(NamedTuple):
 
 
 def follow(problem: Complementarity, y0: Vector, most: int) -> tuple[Vector, Count]:
-    """The end of the path or else `y0`, and the steps taken, which are at `most` so many."""
+    """The end of the path or else `y0`, and the steps taken, which are at `most` so
+    many."""
     box: Any = problem.box
     backend, weights, eps = problem.backend, problem.weights, problem.layout.eps
     free, signs = box.lower < box.upper, jnp.array([[1], [-1]], y0.dtype)

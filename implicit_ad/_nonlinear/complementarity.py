@@ -1,4 +1,4 @@
-"""Complementarity between a function and bounds, as a root of Fischer and Burmeister's."""
+"""Complementarity between a function and bounds, posed as a root."""
 
 from dataclasses import replace
 from typing import Any
@@ -68,8 +68,8 @@ class Complementarity(Problem):
         return y if self.exact is None else self.exact + (y - jax.lax.stop_gradient(y))
 
     def _reformulated(self, y: Vector) -> Vector:
-        """Each bound gives a function that is zero just where the condition holds. The two
-        have one sign, so a mean of them is too. It favours the nearer bound."""
+        """Each bound gives a function that is zero just where the condition holds. The
+        two have one sign, so a mean of them is too. It favours the nearer bound."""
         box: Any = self.box
         inside, (low, high) = box.clip(y), map(jnp.isfinite, (box.lower, box.upper))
         force = self.weights * self.fn(inside)[0]

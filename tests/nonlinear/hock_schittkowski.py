@@ -1,4 +1,4 @@
-"""Problems from Hock and Schittkowski, Test Examples for Nonlinear Programming Codes (1981)."""
+"""From Hock and Schittkowski, Test Examples for Nonlinear Programming Codes (1981)."""
 
 from typing import Any, NamedTuple
 

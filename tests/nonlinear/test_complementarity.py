@@ -34,7 +34,8 @@ def test_kojima_and_shindos_problem_ends_at_one_of_its_two_solutions(start, scal
 
 
 def contact(p):
-    """The first entry is capped at `p`, the second is free, and the third is on the floor."""
+    """The first entry is capped at `p`, the second is free, and the third is on the
+    floor."""
     forces = lambda y, _: jnp.array([y[0] - 9, y[1] ** 3 - y[0], 1 + y[1] * y[2]])
     bounds = jnp.array([0, -jnp.inf, p / 4]), jnp.array([p, jnp.inf, jnp.inf])
     return iad.Complementarity(forces, bounds=bounds)(jnp.ones(3)).prod()

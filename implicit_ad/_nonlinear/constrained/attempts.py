@@ -86,10 +86,15 @@ class Best(NamedTuple):
 
     @classmethod
     def at(
-        cls, at: Expansion, point: Point, step: Point, binding: Mask, *rest: Any
+        cls,
+        at: Expansion,
+        point: Point,
+        step: Point,
+        binding: Mask,
+        units: Units,
+        corrects: Flag,
     ) -> "Best":
-        """Then come the `Units`, and whether to take the `step`."""
-        units, corrects = rest
+        """`point` or, if it `corrects`, the end of `step`."""
         dy, dm = (jnp.where(corrects, x, 0) for x in (step.y, step.multipliers))
         y, multipliers = at.program.problem.clip(at.y + dy), point.multipliers + dm
         residual = at.gradient + at.pull(point.multipliers)

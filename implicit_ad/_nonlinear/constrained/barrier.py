@@ -103,12 +103,12 @@ def next_mu(
     affine: Point,
     barrier: Barrier,
     exact: Flag,
-    *residuals: Any,
+    residuals: tuple[Vector, Vector],
 ) -> Scalar:
     """By how far the step towards a barrier of zero would get (Mehrotra, 1992).
 
-    Unless the model is `exact`, it stays in proportion to the work that the `residuals` of
-    stationarity and feasibility do over that step.
+    Unless the model is `exact`, it stays in proportion to the work that the `residuals`
+    of stationarity and feasibility do over that step.
     """
     unequal, now = at.unequal, gap(point, at.unequal)
     ahead = gap(moved(point, affine, *longest(point, affine, unequal)), unequal)
@@ -121,13 +121,16 @@ def next_mu(
 
 
 def advance(
-    at: Expansion, point: Point, step: Point, barrier: Barrier, units: Units, *flags: Any
+    at: Expansion,
+    point: Point,
+    step: Point,
+    barrier: Barrier,
+    units: Units,
+    restoring: Flag,
+    wanted: Flag,
 ) -> tuple[Point, Barrier, Flag, Count]:
-    """The next point and barrier, whether a step was found, and its evaluations.
-
-    The `flags` say whether it is restoring, and whether the step is wanted at all.
-    """
-    (restoring, wanted), program, unequal = flags, at.program, at.unequal
+    """The next point and barrier, whether a step was found, and its evaluations."""
+    program, unequal = at.program, at.unequal
     primal, dual = longest(point, step, unequal, _TO_BOUNDARY)
     primal = jnp.where(restoring, jnp.minimum(primal, dual), primal)
     residual = at.values + point.slacks - barrier.softness * point.multipliers
@@ -142,7 +145,8 @@ def advance(
         barrier = barrier._replace(penalties=penalties)
         searched = _search(at, point, step, barrier, units, primal, restoring, wanted)
         primal, slacks, damping, found, evaluations = searched
-        barrier = barrier._replace(damping=damping)
+    else:
+        damping = _relaxed(barrier.damping)
     dual = jnp.where(unequal & ~restoring, dual, primal)
     multipliers = point.multipliers + dual * step.multipliers
     least = barrier.mu / _MAX_IMBALANCE / slacks
@@ -160,17 +164,29 @@ def advance(
     stalls = jnp.where(gain > 0.01, 0, barrier.stalls + 1)
     return (
         Point(y, slacks, multipliers),
-        barrier._replace(stalls=stalls),
+        barrier._replace(damping=damping, stalls=stalls),
         found,
         evaluations,
     )
 
 
+def _relaxed(damping: Scalar) -> Scalar:
+    return jnp.where(damping > jnp.finfo(damping.dtype).eps ** 0.5, damping / 10, 0)
+
+
 def _search(
-    at: Expansion, point: Point, step: Point, barrier: Barrier, units: Units, *rest: Any
+    at: Expansion,
+    point: Point,
+    step: Point,
+    barrier: Barrier,
+    units: Units,
+    whole: Scalar,
+    restoring: Flag,
+    wanted: Flag,
 ) -> tuple:
-    """Backtracking on the barrier function plus the weighted sum of the residuals."""
-    (whole, restoring, wanted), program, unequal = rest, at.program, at.unequal
+    """Backtracking from the fraction `whole`, on the barrier function plus the weighted
+    sum of the residuals."""
+    program, unequal = at.program, at.unequal
     soft, mu, eps = barrier.softness, barrier.mu, jnp.finfo(at.y.dtype).eps
     safe: Callable = lambda slacks: jnp.where(unequal, slacks, 1)
 
@@ -212,11 +228,10 @@ def _search(
     bend, square = dots((step.y, at.hessian.times(step.y)), (relative, relative))
     curvature = jnp.maximum(jnp.abs(bend), -slope) / (units.objective * square)
     more = jnp.clip(curvature * whole / fraction / 4, barrier.damping, 1e3)
-    less = jnp.where(barrier.damping > eps**0.5, barrier.damping / 10, 0)
     return (
         fraction,
         slacks,
-        jnp.where(8 * fraction <= whole, more, less),
+        jnp.where(8 * fraction <= whole, more, _relaxed(barrier.damping)),
         found,
         evaluations,
     )

@@ -41,7 +41,8 @@ class Linear(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Expansion:
-    """At `y`: the objective, its gradient, and the `values` of the rows that are `present`.
+    """At `y`: the objective, its gradient, and the `values` of the rows that are
+    `present`.
 
     Attributes:
         jacobian: That of the general rows.

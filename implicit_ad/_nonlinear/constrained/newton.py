@@ -35,8 +35,14 @@ class Units(NamedTuple):
 
     @classmethod
     def at(cls, at: Expansion, sizes: Vector, otherwise: "Units") -> "Units":
-        rows = at.norms(sizes)
-        slope, curvature = maxima(sizes * at.gradient, sizes * at.hessian.norms(sizes))
+        rows, reach = at.norms(sizes), sizes
+        if at.bounded and not at.program.quadratic:
+            # The curvature beside a bound may be a pole's, and says nothing further off.
+            _, below, above = at.program.split(
+                jnp.where(at.values < 0, -at.values, jnp.inf)
+            )
+            reach = jnp.minimum(sizes, jnp.minimum(below, above))
+        slope, curvature = maxima(sizes * at.gradient, reach * at.hessian.norms(reach))
         objective = jnp.maximum(
             jnp.where(slope > 0, slope, otherwise.objective), curvature
         )

@@ -55,13 +55,11 @@ def judge(
     step: Point,
     active: Mask,
     barrier: Barrier,
-    *rest: object,
+    units: Units,
+    last: Scalar,
 ) -> Verdict:
-    """Of a `point` whose Newton `step` is for these `active` rows. Then come the `Units`,
-    and the error of the step before."""
-    units: Units
-    last: Scalar
-    units, last = rest  # type: ignore[assignment]
+    """Of a `point` whose Newton `step` is for these `active` rows. The step before had
+    the error `last`."""
     program, sizes, accuracy = at.program, units.sizes, at.program.problem.accuracy
     eps, noise = program.problem.layout.eps, accuracy.noise_level
     allowed, multipliers = tolerance(at, sizes), point.multipliers + step.multipliers
@@ -105,8 +103,9 @@ def judge(
 def runs_away(
     at: Expansion, point: Point, typical: Vector, first_gradient: Vector
 ) -> Flag:
-    """Whether the objective has no floor: the iterate has left every scale, or has gone so
-    far along a flat direction that rounding hides the gradient, or that has underflowed."""
+    """Whether the objective has no floor: the iterate has left every scale, or has gone
+    so far along a flat direction that rounding hides the gradient, or that has
+    underflowed."""
     limits, y = jnp.finfo(at.y.dtype), jnp.abs(at.y)
     general = at.program.split(point.multipliers)[0]
     forces = jnp.abs(first_gradient) + jnp.abs(at.gradient) + at.jacobian.T.norms(general)

@@ -1,4 +1,4 @@
-"""The path of a constrained problem: choose the linear algebra, iterate, differentiate."""
+"""The path of a constrained problem: trace, iterate, differentiate."""
 
 from dataclasses import replace
 from typing import Any
@@ -30,7 +30,8 @@ from .loop import Loop
 from .newton import equilibration
 from .program import Program
 
-# Matrices are formed for so many unknowns, or for any up to so many entries if not sparse.
+# Matrices are formed for so many unknowns, or for any up to so many entries if not
+# sparse.
 _MAX_DENSE, _MAX_ENTRIES = 256, 2**24
 
 
@@ -129,7 +130,7 @@ def _iterate(inputs: tuple, settings: tuple) -> tuple:
 
     def run() -> tuple:
         if smoothing is None:
-            _, outcome = stage((y, unsound != 0), 0)
+            _, outcome = stage((y, unsound != 0), None)
             return outcome, outcome[0], jnp.array(True)
         # One place in the program serves the solution and the smoothed point.
         _, both = jax.lax.scan(
@@ -181,6 +182,6 @@ def _validate(solver: Any, adjoint: Any) -> None:
         )
     if spanned.value:
         raise ValueError(
-            "Constraints and `smoothing` need the unknowns on one device of a `shard_map`. "
+            "Constraints and `smoothing` cannot span the devices of a `shard_map`. "
             "Use `jit` with a `NamedSharding`."
         )

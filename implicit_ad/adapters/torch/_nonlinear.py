@@ -147,7 +147,8 @@ def complementarity(
 ) -> iad.Solution:
     """Solve `implicit_ad.complementarity`'s problem for a function written in Torch.
 
-    The arguments and the result are as for `root_find`. Tensors in `bounds` get gradients.
+    The arguments and the result are as for `root_find`. Tensors in `bounds` get
+    gradients.
     """
     return _solve(_COMPLEMENTARITY, fn, y0, args, compiled, options | {"bounds": bounds})
 
