@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._compile.context import quiet
+from .._compile.devices import varying_alike
 from .._compile.trees import is_tracer
 from .._compile.unstable import eval_context
 from .cache import Cache
@@ -78,7 +79,8 @@ class Imported:
         function, result = self._functions.get(
             key, lambda: self._specialise(outline.frozen(), arrays)
         )
-        return result.unflatten(foreign_p.bind(*arrays, function=function, depth=0))
+        outputs = foreign_p.bind(*varying_alike(arrays), function=function, depth=0)
+        return result.unflatten(outputs)
 
     def _specialise(self, outline: Outline, arrays: list[Any]) -> tuple[Foreign, Outline]:
         fn, framework = self._fn, self._framework

@@ -29,10 +29,13 @@ _lock = threading.Lock()
 class _Process:
     # Whether it was forked from one in which JAX had started its threads.
     forked = False
+    # Whether it has run one of our programs: all that we know, if JAX cannot say more.
+    started = False
 
 
 def _after_fork() -> None:
-    _Process.forked = backends_are_initialized()
+    known = bool(backends_are_initialized)
+    _Process.forked = backends_are_initialized() if known else _Process.started
 
 
 if hasattr(os, "register_at_fork"):  # Windows cannot fork
@@ -47,6 +50,7 @@ def refuse_after_fork() -> None:
             'the workers with "spawn", as in DataLoader(..., '
             'multiprocessing_context="spawn"), or make this call in the main process.'
         )
+    _Process.started = True
 
 
 def in_callback() -> bool:

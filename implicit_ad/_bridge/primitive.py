@@ -15,7 +15,16 @@ import numpy as np
 from .._compile.callback import direct_callback
 from .._compile.errors import hold
 from .._compile.trees import replace
-from .._compile.unstable import Primitive, ShapedArray, ad, batching, eval_context, mlir
+from .._compile.unstable import (
+    Primitive,
+    ShapedArray,
+    ad,
+    batching,
+    eval_context,
+    mlir,
+    varying_axes,
+    with_varying_axes,
+)
 from .foreign import Foreign
 from .nesting import running
 from .program import conjugate
@@ -31,7 +40,10 @@ def _evaluate(*arrays: Any, function: Foreign, depth: int) -> list[jax.Array]:
 
 def _abstract(*avals: Any, function: Foreign, depth: int) -> list[ShapedArray]:
     batch = np.broadcast_shapes(*[aval.shape[:depth] for aval in avals])
-    return [ShapedArray(batch + spec.shape, spec.dtype) for spec in function.out_specs]
+    results = [ShapedArray(batch + spec.shape, spec.dtype) for spec in function.out_specs]
+    # Under `shard_map`, each device makes its own call.
+    axes = frozenset().union(*map(varying_axes, avals))
+    return [with_varying_axes(y, axes) for y in results] if axes else results
 
 
 def _jvp(

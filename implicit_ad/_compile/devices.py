@@ -40,6 +40,25 @@ ad.deflinear2(retype_p, _retype_transpose)
 batching.defvectorized(retype_p)
 
 
+def varying_alike(tree: Any) -> Any:
+    """`tree`, with each JAX array varying over every axis that any of them does.
+
+    The transpose of this copying sums a shared input's cotangents.
+    """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
+    arrays = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)]
+    axes = frozenset().union(*map(varying_axes, arrays))
+    return jax.tree.map(
+        lambda x: _copied(x, axes) if isinstance(x, jax.Array) else x, tree
+    )
+
+
+def _copied(x: Array, axes: frozenset) -> Array:
+    missing = tuple(sorted(axes - varying_axes(x), key=str))
+    return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+
 def sum_over_span(x: Array) -> Array:
     """The sum of `x` over the devices that share the unknowns of this solve."""
     if not (axes := spanned.value):
@@ -94,9 +113,7 @@ class Manual:
 
     def to_plain(self, x: Array) -> Array:
         # The transpose of this copying is the one sum of a shared input's cotangents.
-        if is_inexact(x) and (missing := self.varying - varying_axes(x)):
-            x = jax.lax.pcast(x, tuple(sorted(missing, key=str)), to="varying")
-        return retype(x, frozenset())
+        return retype(_copied(x, self.varying) if is_inexact(x) else x, frozenset())
 
     def to_typed(self, x: Array, like: Any = None) -> Array:
         if is_inexact(x):

@@ -25,7 +25,8 @@ from .trees import replace
 from .unstable import Jaxpr, Literal, eval_jaxpr, set_xla_metadata, with_inputs
 
 OLD_KERNELS = jaxlib.version.__version_info__ == (0, 10, 2)
-HAS_KERNELS = OLD_KERNELS or jaxlib.version.__version_info__ >= (0, 12, 2)
+_NEW_KERNELS = jaxlib.version.__version_info__ >= (0, 12, 2)
+HAS_KERNELS = bool(set_xla_metadata) and (OLD_KERNELS or _NEW_KERNELS)
 _ELEMENTWISE = """
     abs acos add add_any and asin asinh atan atan2 ceil clamp clz complex conj
     convert_element_type copy cos cosh div eq erf erfc exp exp2 expm1 floor ge gt imag

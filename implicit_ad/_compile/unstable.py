@@ -1,26 +1,53 @@
 """Every import from an unstable or private part of JAX and Equinox."""
 
 # ruff: noqa: F401
+import importlib
 import sys
 from typing import Any
 
 import jax
 from equinox.internal import unvmap_any, unvmap_max
-from jax._src.xla_bridge import backends_are_initialized
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr
-from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import (
-    ClosedJaxpr,
-    Jaxpr,
-    Literal,
-    Primitive,
-    Var,
-    set_current_trace,
-    take_current_trace,
-)
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var
 from jax.extend.core.primitives import convert_element_type_p
 from jax.interpreters import ad, batching, mlir, partial_eval
-from jaxlib.xla_client import make_cpu_client
+
+
+class _Missing:
+    """Stands for a function that this JAX lacks. It is false, and raises if called."""
+
+    def __init__(self, path: str, feature: str) -> None:
+        self._message = (
+            f"{feature} needs `{path}`, which JAX {jax.__version__} does not have. "
+            "Upgrade implicit_ad, or install an earlier JAX."
+        )
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise RuntimeError(self._message)
+
+
+def _optional(path: str, feature: str) -> Any:
+    """The function at `path`, which only `feature` needs."""
+    module, _, name = path.rpartition(".")
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError):
+        return _Missing(path, feature)
+
+
+backends_are_initialized = _optional(
+    "jax._src.xla_bridge.backends_are_initialized", "Detecting a fork"
+)
+make_cpu_client = _optional(
+    "jaxlib.xla_client.make_cpu_client",
+    "Calling JAX from a Torch or TensorFlow function that JAX is calling back",
+)
+set_xla_metadata = _optional("jax.experimental.xla_metadata.set_xla_metadata", "A kernel")
+set_current_trace = _optional("jax.extend.core.set_current_trace", "A solve on a mesh")
+take_current_trace = _optional("jax.extend.core.take_current_trace", "A solve on a mesh")
 
 
 def primitive(name: str, run: Any, types: Any, *rules: Any, many: bool = True) -> Any:

@@ -14,7 +14,7 @@ from .._core.vectors import Flag, Vector, dot, max_norm, nonzero_or_one, norm
 from .backend import Backend, Factors, Matvec, Operator, System
 
 _ITERATIVE = (lx.BiCGStab, lx.CG, lx.GMRES, lx.LSMR)
-_DEFINITE = (lx.CG, lx.Cholesky)
+DEFINITE = (lx.CG, lx.Cholesky)
 _TAGS = {
     lx.CG: lx.positive_semidefinite_tag,
     lx.Cholesky: lx.positive_semidefinite_tag,
@@ -27,6 +27,16 @@ def is_matrix_free(solver: lx.AbstractLinearSolver) -> bool:
     """Whether `solver` works without ever forming a dense matrix."""
     inner = solver.inner_solver if isinstance(solver, lx.Normal) else solver
     return isinstance(inner, (*_ITERATIVE, lx.Diagonal, lx.Tridiagonal))
+
+
+def claimed_tags(solver: Any) -> frozenset[object]:
+    """The structure that the choice of `solver` claims for the Jacobian."""
+    if isinstance(solver, lx.Triangular):
+        raise ValueError(
+            "`linear_solver=Triangular()` does not say whether the Jacobian is upper or "
+            "lower triangular. Use `SparseLU()`, or leave the choice to the solver."
+        )
+    return frozenset(tag for kind, tag in _TAGS.items() if isinstance(solver, kind))
 
 
 class Lineax(Backend):
@@ -56,7 +66,8 @@ class Lineax(Backend):
         if is_matrix_free(self.solver):
             return Factors(None, jnp.array(False))
         sign = self._sign(operator.matvec, jnp.ones_like(operator.like))
-        matrix = lx.MatrixLinearOperator(sign * operator.matrix(), self._tags())
+        tags = claimed_tags(self.solver)
+        matrix = lx.MatrixLinearOperator(sign * operator.matrix(), tags)
         arrays, rest = eqx.partition(self.solver.init(matrix, {}), eqx.is_array)
         return Factors((arrays, _Static(rest), sign), jnp.array(False))
 
@@ -70,7 +81,7 @@ class Lineax(Backend):
             sign = self._sign(matvec, b)
             like = jax.ShapeDtypeStruct(b.shape, b.dtype)
             signed = lambda v: sign * matvec(v)
-            operator = lx.FunctionLinearOperator(signed, like, self._tags())
+            operator = lx.FunctionLinearOperator(signed, like, claimed_tags(self.solver))
             state = self.solver.init(operator, {})
         else:
             arrays, rest, sign = factors.data
@@ -83,12 +94,9 @@ class Lineax(Backend):
         ok = norm(matvec(x) - b) <= tolerance * norm(b)
         return jnp.where(size == 0, 0, size * x), ok | (size == 0)
 
-    def _tags(self) -> Any:
-        return _TAGS.get(type(self.solver), ())
-
     def _sign(self, matvec: Matvec, v: Vector) -> jax.Array:
         """-1 for a negative definite matrix whose solver wants a positive one."""
-        negative = isinstance(self.solver, _DEFINITE) and dot(v, matvec(v)).real < 0
+        negative = isinstance(self.solver, DEFINITE) and dot(v, matvec(v)).real < 0
         return jnp.where(negative, -1, 1).astype(v.dtype)
 
 

@@ -25,7 +25,7 @@ def to_diffrax(stepper: AbstractStepper) -> "diffrax.AbstractSolver":
 
     Diffrax's controller chooses the steps, so the stepper's tolerances and step sizes
     are not used, and no tolerance covers the derivative. Implicit stages are solved to
-    rounding error.
+    rounding error. A term that is driven by anything but time, as in an SDE, is refused.
 
     Example:
         ```python
@@ -69,9 +69,6 @@ class _Solver(diffrax.AbstractAdaptiveSolver):
         return terms.vf(t0, y0, args)
 
     def init(self, terms: Any, t0: Any, t1: Any, y0: PyTree, args: PyTree) -> PyTree:
-        controlled = lambda term: isinstance(term, diffrax.ControlTerm)
-        if any(map(controlled, jax.tree.leaves(terms, is_leaf=controlled))):
-            raise TypeError("These steppers solve ODEs: they take no `ControlTerm`.")
         return self._layer(terms).init(t0, y0, args)
 
     def step(
@@ -97,6 +94,28 @@ class _Solver(diffrax.AbstractAdaptiveSolver):
         return y1, error, {"interpolant": interpolant}, state, result
 
     def _layer(self, terms: Any) -> ODEStep:
+        _refuse_unless_ode(terms)
         # A unit of control carries the direction of time, which Diffrax has reversed.
         field = lambda t, y, args: terms.vf_prod(t, y, args, terms.contr(0.0, 1.0))
         return ODEStep(field, self.stepper)
+
+
+def _refuse_unless_ode(term: Any) -> None:
+    if isinstance(term, diffrax.MultiTerm):
+        for part in term.terms:
+            _refuse_unless_ode(part)
+    elif type(term).__module__.startswith("diffrax.") and hasattr(term, "term"):
+        _refuse_unless_ode(term.term)  # its private wrappers, for direction and adjoints
+    elif isinstance(term, diffrax.ControlTerm) or not _is_driven_by_time(term):
+        raise TypeError(
+            f"These steppers solve ODEs, but a `{type(term).__name__}` has a control of "
+            "its own, where an `ODETerm` has `t1 - t0`. Use one of Diffrax's solvers for "
+            "an SDE, or `.to_ode()` for a `ControlTerm` with a differentiable path."
+        )
+
+
+def _is_driven_by_time(term: Any) -> bool:
+    """Whether its control over a step is the step's length, and nothing else."""
+    jaxpr = jax.make_jaxpr(lambda t0, t1: term.contr(t0, t1))(0.0, 1.0).jaxpr
+    steps = [(eqn.primitive.name, eqn.invars, eqn.outvars) for eqn in jaxpr.eqns]
+    return steps == [("sub", jaxpr.invars[::-1], jaxpr.outvars)]

@@ -59,3 +59,42 @@ def test_a_fixed_step_that_fails_is_reported():
         lambda t, y, _: y**2, iad.ImplicitEuler(), 1.0, (0, 1), dt0=1.0, **options
     )
     assert sol.result == diffrax.RESULTS.nonlinear_divergence
+
+
+class Noisy(diffrax.ODETerm):
+    def contr(self, t0, t1, **kwargs):
+        return jnp.sqrt(t1 - t0)
+
+
+class Decay(diffrax.AbstractTerm):
+    def vf(self, t, y, args):
+        return -y
+
+    def contr(self, t0, t1, **kwargs):
+        return t1 - t0
+
+    def prod(self, vf, control):
+        return vf * control
+
+
+def test_terms_that_are_not_driven_by_time_are_refused():
+    path = diffrax.VirtualBrownianTree(0, 1, 0.1, (), jax.random.key(0))
+    field = lambda t, y, args: -y
+    controlled = diffrax.ControlTerm(field, path)
+    langevin = diffrax.MultiTerm(
+        diffrax.UnderdampedLangevinDriftTerm(1.0, 1.0, lambda x, args: x),
+        diffrax.UnderdampedLangevinDiffusionTerm(1.0, 1.0, path),
+    )
+    nested = diffrax.MultiTerm(Decay(), diffrax.MultiTerm(controlled))
+    cases = (controlled, 1.0), (nested, 1.0), (Noisy(field), 1.0), (langevin, (1.0, 1.0))
+    for term, y0 in cases:
+        with pytest.raises(TypeError, match="solve ODEs"):
+            diffrax.diffeqsolve(term, to_diffrax(iad.Tsit5()), 0, 1, 0.1, y0)
+
+
+def test_any_terms_that_are_driven_by_time_add_up():
+    path = diffrax.LinearInterpolation(jnp.array([0.0, 1.0]), jnp.array([0.0, 3.0]))
+    smooth = diffrax.ControlTerm(lambda t, y, args: y, path).to_ode()
+    terms = diffrax.MultiTerm(Decay(), smooth)
+    sol = diffrax.diffeqsolve(terms, to_diffrax(iad.Tsit5()), 0, 1, 0.05, 1.0)
+    np.testing.assert_allclose(sol.ys[-1], np.exp(2), rtol=1e-7)

@@ -121,6 +121,34 @@ def test_outside_parts_on_a_pytree(solve, solver):
     np.testing.assert_allclose([sol.value["a"], *sol.value["b"]], 2, rtol=1e-7)
 
 
+@pytest.mark.parametrize(
+    ("solver", "sign"),
+    [
+        (optx.Newton(1e-9, 1e-9, linear_solver=lx.Cholesky()), -1),
+        (optx.Chord(1e-9, 1e-9, linear_solver=lx.Tridiagonal()), 1),
+    ],
+)
+def test_a_linear_solver_within_optimistix_claims_its_structure(solver, sign):
+    matrix = 3 * np.eye(3) - np.eye(3, k=1) - np.eye(3, k=-1)
+    fn = lambda y, p: sign * (matrix @ y - p)
+    total = lambda p: iad.root_find(fn, np.zeros(3), p, solver=solver).value.sum()
+    exact = np.linalg.solve(matrix, np.ones(3))
+    np.testing.assert_allclose(jax.grad(total)(np.ones(3)), exact)
+
+
+@pytest.mark.parametrize(
+    ("solver", "reason"),
+    [
+        (iad.Newton(linear_solver=lx.Triangular()), "upper or lower"),
+        (optx.Newton(1e-9, 1e-9, linear_solver=lx.Triangular()), "upper or lower"),
+        (optx.GaussNewton(1e-9, 1e-9, linear_solver=lx.Cholesky()), "lx.Normal"),
+    ],
+)
+def test_a_linear_solver_that_cannot_serve_says_why(solver, reason):
+    with pytest.raises(ValueError, match=reason):
+        iad.root_find(cubic, np.ones(2), 10.0, solver=solver)
+
+
 def test_tolerances_may_be_traced_and_set_the_work():
     @jax.jit
     def solve(rtol):

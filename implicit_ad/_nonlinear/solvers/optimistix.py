@@ -14,6 +14,7 @@ from jaxtyping import Array, Int, PyTree
 from ..._compile.jaxprs import ByIdentity
 from ..._core.results import Code, first_failure
 from ..._core.vectors import Flag, Scalar, Vector, all_finite, dot
+from ..._linear.lineax_solver import DEFINITE, claimed_tags
 from ..bounds import Box
 from ..problem import Problem
 from .base import AbstractNonlinearSolver
@@ -27,7 +28,7 @@ _INSET = 0.05
 
 
 class _State(eqx.Module):
-    """`u` is the solver's own unknown; `sign` makes a bracketed residual increase."""
+    """`u` is the solver's own unknown; `sign` makes a monotone residual increase."""
 
     u: Array
     arrays: PyTree
@@ -84,6 +85,8 @@ class Optimistix(AbstractNonlinearSolver):
         linear_solver = getattr(innermost(solver), "linear_solver", None)
         if isinstance(linear_solver, lx.AutoLinearSolver):
             linear_solver = None
+        if isinstance(innermost(solver), optx.AbstractLeastSquaresSolver):
+            _refuse_square_solvers(innermost(solver))
 
         # Left to itself, a bisection checks its bracket with a host callback.
         bisects = lambda part: isinstance(part, optx.Bisection)
@@ -101,6 +104,10 @@ class Optimistix(AbstractNonlinearSolver):
             lower, upper = map(Sample, ends[:, 0], values[:, 0])
             code = first_failure((~brackets(lower, upper), Code.no_sign_change))
             sign = jnp.where(lower.f > upper.f, -sign, sign)
+        if isinstance(self._inner_solver, DEFINITE):
+            ones = jnp.ones_like(y)
+            _, slope = jax.jvp(problem.residual, (y,), (ones,))
+            sign = jnp.where(dot(ones, slope) < 0, -sign, sign)
         if self._is_scalar:
             y = y[0]
         elif problem.minimises and problem.box is not None and not self._finds_roots:
@@ -110,13 +117,14 @@ class Optimistix(AbstractNonlinearSolver):
         y = y.astype(float)
         fn, options = self._function(problem, sign, chart), self._options(problem)
         shape, _ = jax.eval_shape(fn, y, None)
-        state = self.solver.init(fn, y, None, options, shape, None, frozenset())
+        tags = claimed_tags(self._inner_solver)
+        state = self.solver.init(fn, y, None, options, shape, None, tags)
         arrays, rest = eqx.partition(state, eqx.is_array)
         return _State(y, arrays, sign, chart, code, ByIdentity(rest))
 
     def step(self, problem: Problem, y: Vector, state: Any) -> tuple[Vector, Any, Flag]:
-        fn, tags = self._function(problem, state.sign, state.chart), frozenset[object]()
-        options = self._options(problem)
+        fn = self._function(problem, state.sign, state.chart)
+        options, tags = self._options(problem), claimed_tags(self._inner_solver)
         inner = eqx.combine(state.arrays, state.fixed.value)
         u, inner, _ = self.solver.step(fn, state.u, None, options, inner, tags)
         done, result = self.solver.terminate(fn, u, None, options, inner, tags)
@@ -132,6 +140,10 @@ class Optimistix(AbstractNonlinearSolver):
 
     def _failure(self, state: _State) -> Array:
         return state.code
+
+    @property
+    def _inner_solver(self) -> Any:
+        return getattr(innermost(self.solver), "linear_solver", None)
 
     @property
     def _is_scalar(self) -> bool:
@@ -169,6 +181,17 @@ def innermost(solver: Any) -> Any:
     """`solver`, without wrappers such as `BestSoFarMinimiser`."""
     inner = getattr(solver, "solver", None)
     return innermost(inner) if isinstance(inner, optx.AbstractIterativeSolver) else solver
+
+
+def _refuse_square_solvers(solver: Any) -> None:
+    linear_solver = getattr(getattr(solver, "descent", None), "linear_solver", None)
+    if claimed_tags(linear_solver):
+        raise ValueError(
+            f"`{type(solver).__name__}` gives its `linear_solver` a least-squares "
+            f"problem, but `{type(linear_solver).__name__}` needs a square matrix of a "
+            "special structure. Use `lx.QR()`, or `lx.Normal(lx.Cholesky())` for the "
+            "normal equations."
+        )
 
 
 def _position(problem: Problem, u: Array, chart: _Chart | None) -> Vector:

@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from pyadjoint import annotate_tape
+from pyadjoint import annotate_tape, get_working_tape
 
 from ..._bridge import spec_of
 from ..._compile.trees import is_tracer
 from ._block import record
 from ._operation import Operations
 from ._overloaded import OverloadedArray, is_overloaded, plain, scalar
-from ._unstable import original_operands
+from ._unstable import has_schedule, original_operands
 
 _operations = Operations(jit=True, size=1024)
 
@@ -152,6 +152,7 @@ class array(OverloadedArray):
     def _become(self, result: Any) -> None:
         """Take the values of a block's `result`, and its place on the tape."""
         self.block_variable.save_output(overwrite=False)
+        self._leave_copy()
         plain(self)[...] = plain(result)
         if is_overloaded(result):
             self.block_variable = variable = result.block_variable
@@ -159,8 +160,16 @@ class array(OverloadedArray):
 
     def _leave_tape(self) -> None:
         """Before an untaped change: the tape's copy will no longer be this array."""
-        if self.block_variable.checkpoint is not None:
+        if self._leave_copy() or self.block_variable.checkpoint is not None:
             self.clear_block_variable()
+
+    def _leave_copy(self) -> bool:
+        """Before any change, if a schedule may free the tape's copy and read `output`."""
+        tape, variable = get_working_tape(), self.block_variable
+        needed = tape is not None and has_schedule(tape) and variable.last_use >= 0
+        if needed:
+            variable.output = self._ad_copy()
+        return needed
 
 
 def _gather(x: Any, indices: Any) -> Any:

@@ -1,6 +1,5 @@
 """One call of a JAX function, as a block on the tape."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,8 @@ from pyadjoint import Block, annotate_tape, get_working_tape
 from ..._bridge import Indices, spec_of
 from ..._compile.trees import replace
 from ._operation import Backward, Operation, snapshot
-from ._overloaded import OverloadedArray, is_overloaded, scalar
+from ._overloaded import OverloadedArray, is_overloaded, plain, scalar
+from ._unstable import forgets_replays, has_schedule
 
 # Derivatives by position among a program's inputs or outputs. A missing one is zero.
 Sparse = dict[int, Any]
@@ -45,8 +45,9 @@ def record(
     if tape is None:
         raise RuntimeError("There is no tape: call `set_working_tape(Tape())` first.")
     # A tape that follows a checkpointing schedule must be able to free what it stores.
-    keep = not checkpoint and tape.latest_checkpoint == math.inf
-    block = JaxBlock(operation, leaves, arrays, frozen, keep, name, tag)
+    scheduled = tape if has_schedule(tape) else None
+    keep = not checkpoint and scheduled is None
+    block = JaxBlock(operation, leaves, arrays, frozen, keep, scheduled, name, tag)
     # This comes first, so that a call that fails leaves nothing on the tape.
     results = [_overload(y, kind) for y in block.run(arrays)]
     for leaf in filter(is_overloaded, leaves):
@@ -86,12 +87,15 @@ class JaxBlock(Block):
         arrays: list[Any],
         frozen: Sequence[int],
         keep: bool,
+        scheduled: Any,
         name: str,
         tag: Any,
     ) -> None:
         super().__init__(ad_block_tag=tag)
         self.name = name
         self._operation, self._keep = operation, keep
+        # The tape, if it has a schedule, and whether its replay has changed the inputs.
+        self._scheduled, self._moved = scheduled, False
         # Where the dependencies are among the inputs, and the outputs among the results.
         self._slots = tuple(i for i, x in enumerate(leaves) if is_overloaded(x))
         self._out_slots: Indices = ()
@@ -134,6 +138,17 @@ class JaxBlock(Block):
             values.append(np.array(value, dtype))
         return replace(self._constants, self._slots, values)
 
+    def _point(self, inputs: list[Any]) -> list[Any]:
+        """The arrays at which to differentiate."""
+        if self._moved and forgets_replays(self._scheduled):
+            raise RuntimeError(
+                "Under this checkpointing schedule, pyadjoint would take the derivative "
+                "at new controls from values that it recorded at the old ones. Record a "
+                "new tape at these controls, or drop the schedule and use "
+                "`to_pyadjoint(fn, checkpoint=True)`."
+            )
+        return self._arrays(inputs)
+
     def _tangents(self, values: Sequence[Any]) -> Sparse:
         pairs = zip(self._slots, values, strict=True)
         return _conform({i: x for i, x in pairs if i in self._wrt}, self._specs)
@@ -158,6 +173,9 @@ class JaxBlock(Block):
         return dict(zip(wrt, gradients, strict=True))
 
     def prepare_recompute_component(self, inputs: list[Any], outputs: Any) -> list[Any]:
+        if self._scheduled is not None:
+            recorded = [plain(x.output) for x in self.get_dependencies()]
+            self._moved = not all(map(np.array_equal, map(plain, inputs), recorded))
         return self.run(self._arrays(inputs))
 
     def recompute_component(
@@ -169,7 +187,7 @@ class JaxBlock(Block):
         self, inputs: list[Any], adj_inputs: list[Any], dependencies: Any
     ) -> Sparse:
         wrt, cotangents = self._wanted(dependencies), self._cotangents(adj_inputs)
-        return self._pull_back(self._arrays(inputs), wrt, cotangents)
+        return self._pull_back(self._point(inputs), wrt, cotangents)
 
     def evaluate_adj_component(
         self, inputs: Any, adj_inputs: Any, variable: Any, index: int, prepared: Sparse
@@ -184,7 +202,7 @@ class JaxBlock(Block):
         if not tangents:
             return {i: np.zeros(*spec) for i, spec in specs.items()}
         jvp = self._operation.program.jvp(tuple(tangents))
-        pushed = jvp(*self._arrays(inputs), *tangents.values())
+        pushed = jvp(*self._point(inputs), *tangents.values())
         return dict(zip(specs, pushed, strict=True))
 
     def evaluate_tlm_component(
@@ -200,7 +218,7 @@ class JaxBlock(Block):
         dependencies: Any,
     ) -> Sparse:
         """The tangent of the adjoint: J' h, plus the tangent of J' at fixed adjoints."""
-        arrays, wrt = self._arrays(inputs), self._wanted(dependencies)
+        arrays, wrt = self._point(inputs), self._wanted(dependencies)
         total = self._pull_back(arrays, wrt, self._cotangents(hessian_inputs))
         adjoints = self._cotangents(adj_inputs)
         tangents = self._tangents([x.tlm_value for x in self.get_dependencies()])

@@ -1,30 +1,58 @@
 """An Equinox module as a Keras layer."""
 
 import re
+import uuid
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from ..._bridge import Outline, Weights, flatten
+from ..._bridge import Weights, flatten
 from ._call import Binder
 from ._outward import invoke
 
 _OUTLINE = "_implicit_ad_outline"
 
 
-class _Hidden:
-    """An outline that Keras does not look into."""
+class _Handle(str):
+    """A name for a value that Keras can neither look into nor save.
 
-    def __init__(self, outline: Outline) -> None:
-        self.outline = outline
+    Keras copies a model by saving and loading it. The saved name finds the value again,
+    for as long as anything in this process holds the handle.
+    """
+
+    value: Any
+
+    @classmethod
+    def of(cls, value: Any) -> "_Handle":
+        name = uuid.uuid4().hex
+        handle = _handles[name] = cls(name)
+        handle.value = value
+        return handle
+
+    @staticmethod
+    def named(name: str) -> "_Handle":
+        if (handle := _handles.get(name)) is None:
+            raise ValueError(
+                "A saved model holds a KerasLayer's weights but not its Equinox module. "
+                "Build the model again and call model.load_weights(path)."
+            )
+        return handle
+
+    def __deepcopy__(self, memo: Any) -> "_Handle":
+        return self
+
+
+_handles: weakref.WeakValueDictionary[str, _Handle] = weakref.WeakValueDictionary()
 
 
 def _is_tensor(leaf: Any) -> bool:
     return keras.ops.is_tensor(leaf) or isinstance(leaf, keras.KerasTensor | np.ndarray)
 
 
+@keras.saving.register_keras_serializable("implicit_ad")
 class KerasLayer(keras.layers.Layer):
     """An Equinox module whose arrays are Keras weights.
 
@@ -62,7 +90,8 @@ class KerasLayer(keras.layers.Layer):
         self.supports_jit = portable
         weights, arrays = Weights.split(module)
         self._binder = Binder(weights.call, portable)
-        copies = map(np.array, arrays)
+        copies = list(map(np.array, arrays))
+        self._source = _Handle.of(lambda: weights.combine(copies))
         entries = zip(weights.paths, copies, weights.trainable, strict=True)
         self._arrays = [self._add_array(*entry) for entry in entries]
         self.built = True
@@ -80,15 +109,17 @@ class KerasLayer(keras.layers.Layer):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Keras refuses arguments that mix tensors with other values, so hide those.
         own = {k: kwargs.pop(k) for k in ("training", "mask", _OUTLINE) if k in kwargs}
+        if _OUTLINE in own:
+            own[_OUTLINE] = _Handle.named(own[_OUTLINE])
         tensors, outline = flatten((args, kwargs), _is_tensor)
         if all(leaf is None for leaf in outline.static):
             return super().__call__(*args, **kwargs, **own)
-        return super().__call__(*tensors, **own, **{_OUTLINE: _Hidden(outline)})
+        return super().__call__(*tensors, **own, **{_OUTLINE: _Handle.of(outline)})
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """Call the Equinox module, as `to_tf` would, with the current weights."""
         if hidden := kwargs.pop(_OUTLINE, None):
-            args, named = hidden.outline.unflatten(args)
+            args, named = hidden.value.unflatten(args)
             kwargs |= named
         return invoke(self._binder, ("__call__", self._arrays, args, kwargs), {})
 
@@ -97,13 +128,13 @@ class KerasLayer(keras.layers.Layer):
         return invoke(self._binder, ("solve", self._arrays, args, kwargs), {})
 
     def get_config(self) -> dict[str, Any]:
-        """The options, so that `model.save` works. The module is code, and not saved."""
-        return {"name": self.name, "trainable": self.trainable}
+        """The options, and a name for the module, which is code and is not saved."""
+        own = {"portable": self.supports_jit, "autocast": self.autocast}
+        return {**super().get_config(), **own, "source": self._source}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "KerasLayer":
-        """Refuse: only the program that made the module can make it again."""
-        raise ValueError(
-            "A saved model holds a KerasLayer's weights but not its Equinox module. "
-            "Build the model again and call model.load_weights(path)."
-        )
+        """A new layer with the module's first weights, in the process that made it."""
+        options = dict(config)
+        source = _Handle.named(options.pop("source", ""))
+        return cls(source.value(), **options)

@@ -1,5 +1,6 @@
 """Turning tensors into arrays and back: dtypes, devices and who owns the memory."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Sequence
@@ -158,14 +159,18 @@ def jax_device(device: torch.device) -> Any:
 def to_jax(tensor: Tensor, x64: bool) -> Any:
     """An argument for a program. It may share memory with `tensor`."""
     if tensor.is_cpu:
-        through_numpy = tensor.nbytes < LARGE
+        # DLPack labels pinned memory as CUDA's, which JAX then takes it for.
+        through_numpy = tensor.nbytes < LARGE or tensor.is_pinned()
     else:
         through_numpy = jax_device(tensor.device).platform == "cpu"
     if through_numpy or in_callback():
         return to_numpy(tensor)
+    # Torch exports only from its current CUDA device.
+    on_cuda = tensor.device.type == "cuda"
+    current = torch.cuda.device(tensor.device) if on_cuda else contextlib.nullcontext()
     # DLPack knows nothing of Torch's lazy conjugation and negation.
     tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    with jax.enable_x64(x64):
+    with current, jax.enable_x64(x64):
         return jax.dlpack.from_dlpack(tensor)
 
 

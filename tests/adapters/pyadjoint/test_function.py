@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checkpoint_schedules import Revolve
+from checkpoint_schedules import Revolve, SingleMemoryStorageSchedule
 from numpy.testing import assert_allclose
 from pyadjoint import (
     AdjFloat,
@@ -180,8 +180,9 @@ def test_residuals_are_not_used_at_another_point():
     assert functional.derivative() == 12.0
 
 
-def test_time_stepping_under_a_checkpointing_schedule(tape):
-    tape.enable_checkpointing(Revolve(5, 2))
+@pytest.mark.parametrize("frees", [True, False])
+def test_time_stepping_under_a_checkpointing_schedule(tape, frees):
+    tape.enable_checkpointing(Revolve(5, 2) if frees else SingleMemoryStorageSchedule())
     step = to_pyadjoint(lambda y, k: y * k)
     k, y = AdjFloat(2.0), array([1.0, 2.0])
     for _ in tape.timestepper(iter(range(5))):
@@ -190,6 +191,24 @@ def test_time_stepping_under_a_checkpointing_schedule(tape):
     functional = ReducedFunctional(loss, Control(k))
     assert functional.derivative() == 15 * 2.0**4
     assert functional(AdjFloat(3.0)) == 3 * 3.0**5
+    if frees:
+        with pytest.raises(RuntimeError, match="checkpointing schedule"):
+            functional.derivative()
+    else:
+        assert functional.derivative() == 15 * 3.0**4
+    functional(AdjFloat(2.0))
+    assert functional.derivative() == 15 * 2.0**4
+
+
+def test_arrays_may_change_in_place_under_a_checkpointing_schedule(tape):
+    tape.enable_checkpointing(Revolve(4, 2))
+    k, y, load = AdjFloat(2.0), array([1.0, 2.0]), array([0.0, 0.0])
+    for i in tape.timestepper(iter(range(4))):
+        with stop_annotating():
+            load[:] = i + 1
+        y *= load * k
+        loss = y.sum()
+    assert ReducedFunctional(loss, Control(k)).derivative() == 3 * 24 * 4 * 2.0**3
 
 
 def test_nothing_is_recorded_when_not_annotating(tape):

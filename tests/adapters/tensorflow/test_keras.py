@@ -1,3 +1,5 @@
+import copy
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -57,10 +59,32 @@ def test_weights_save_and_load(tmp_path, name):
     assert_allclose(fresh(X[0]), module(X[0]), rtol=1e-14)
 
 
-def test_loading_a_whole_model_says_what_to_do():
-    layer = KerasLayer(Spring(jnp.ones(2)))
+@pytest.mark.parametrize("saved", [{}, {"source": "another process's"}])
+def test_loading_a_whole_model_says_what_to_do(saved):
     with pytest.raises(ValueError, match="load_weights"):
-        KerasLayer.from_config(layer.get_config())
+        KerasLayer.from_config({"name": "layer", "trainable": True, **saved})
+
+
+class Scale(eqx.Module):
+    factor: jax.Array
+
+    def __call__(self, x, power=1):
+        return self.factor * x**power
+
+
+@pytest.mark.parametrize("extra", [(), (3,)])
+def test_clones_and_copies_have_weights_of_their_own(extra):
+    layer = KerasLayer(Scale(jnp.array(2.0)), portable=True, trainable=False)
+    inputs = keras.Input((2,), dtype="float64")
+    model = keras.Model(inputs, layer(inputs, *extra))
+    layer.set_weights([np.array(5.0)])
+    cloned, copied = keras.models.clone_model(model), copy.deepcopy(model)
+    alone = copy.deepcopy(layer)
+    layer.set_weights([np.array(7.0)])
+    unit = Scale(1.0)(Y, *extra)
+    assert_allclose([cloned(Y), copied(Y)], [2 * unit, 5 * unit])
+    assert_allclose(alone(Y, *extra), 5 * unit)
+    assert alone.supports_jit and not alone.trainable
 
 
 def test_a_portable_model_exports(tmp_path):

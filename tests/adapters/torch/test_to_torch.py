@@ -1,6 +1,8 @@
 import collections
 import concurrent.futures
+import contextlib
 import weakref
+from unittest import mock
 
 import equinox as eqx
 import jax
@@ -277,6 +279,28 @@ def exchange_without_a_copy(device):
 
 def test_large_arrays_cross_without_a_copy():
     exchange_without_a_copy("cpu")
+
+
+def test_a_pinned_tensor_crosses_as_host_memory(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda self: True)
+    x = torch.ones(LARGE)
+    assert_close(to_torch(lambda x: 2 * x)(x), 2 * x)
+
+
+def test_a_tensor_is_exported_with_its_own_card_current(monkeypatch):
+    current = []
+
+    @contextlib.contextmanager
+    def select(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", select)
+    monkeypatch.setattr(_tensors, "jax_device", lambda _: mock.Mock(platform="gpu"))
+    monkeypatch.setattr(jax.dlpack, "from_dlpack", lambda _: list(current))
+    tensor = mock.Mock(is_cpu=False, device=torch.device("cuda:1"))
+    assert _tensors.to_jax(tensor, True) == [tensor.device] and not current
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ...._bridge import Cache, Spec, flatten, is_array
+from ...._compile.devices import varying_alike
 from .._tensors import numpy_dtype, to_numpy, torch_dtype
 from .._unstable import in_default_modes
 from . import operations
@@ -43,10 +44,12 @@ def replay(record: Record, sources: Sequence[Any], numbers: Sequence[Any]) -> li
         for step in record.steps:
             args = nested(read, step.args)
             kwargs = {name: nested(read, x) for name, x in step.kwargs}
-            if step.written is None:
+            part = None if step.written is None else read(step.written)
+            args, kwargs, part = varying_alike((args, kwargs, part))
+            if part is None:
                 values.append(_apply(step, args, kwargs))
             else:
-                values.append([_write(step, args, kwargs, read(step.written))])
+                values.append([_write(step, args, kwargs, part)])
     return [read(slot) for slot in record.outputs]
 
 

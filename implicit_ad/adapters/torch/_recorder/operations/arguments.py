@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
+from jax.custom_derivatives import zero_from_primal
 
+from ....._compile.devices import varying_alike
 from ..._tensors import numpy_dtype
 from ..record import Unrecordable
 
@@ -113,11 +115,11 @@ def unseen(test: Callable[..., Array]) -> Callable[..., Array]:
     """A comparison under a custom rule, which no ODE solver takes for a switch."""
     hidden = jax.custom_jvp(test)
 
-    @hidden.defjvp
-    def _(primals: Any, tangents: Any) -> Any:
+    def rule(primals: Any, tangents: Any) -> Any:
         result = hidden(*primals)
-        return result, np.zeros(result.shape, jax.dtypes.float0)
+        return result, zero_from_primal(result, symbolic_zeros=True)
 
+    hidden.defjvp(rule, symbolic_zeros=True)
     return hidden
 
 
@@ -125,12 +127,13 @@ def transposed(linear: Callable[..., Any], shape: Sequence[int], y: Array) -> Ar
     """The transpose of a linear function on arrays of `shape`, applied to `y`."""
     if y.dtype == bool:
         return transposed(linear, shape, cast(y, np.int32)) != 0
-    like = jax.ShapeDtypeStruct(tuple(shape), y.dtype)
+    like, _ = varying_alike((jnp.zeros(shape, y.dtype), y))
     return jax.linear_transpose(linear, like)(y)[0]
 
 
 def pulled(fn: Callable[..., Any], cotangent: Array, *primals: Any) -> tuple[Any, ...]:
     """The gradients that Torch's backward kernel for `fn` gives."""
+    cotangent, primals = varying_alike((cotangent, primals))
     y, pull = jax.vjp(fn, *primals)
     found = pull(cast(jnp.broadcast_to(cotangent, y.shape), y.dtype).conj())
     return jax.tree.map(jnp.conj, found)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import Array, lax
 
+from ....._compile.devices import varying_alike
 from .arguments import Rule, each, plain
 from .products import matmul
 
@@ -80,7 +81,7 @@ def _cholesky(a: Array, upper: bool = False, check_errors: bool = False) -> Any:
 
 def _cholesky_solve(b: Array, factor: Array, upper: bool = False) -> Array:
     """Torch reads one triangle of the factor, but gives all of it a gradient."""
-    lower, b = _batched(_adjoint(factor) if upper else factor, b)
+    lower, b = varying_alike(_batched(_adjoint(factor) if upper else factor, b))
     lower = _with_value(lower, jnp.tril(lower))
     product = lambda x: matmul(lower, matmul(_adjoint(lower), x))
     solve = lambda _, b: _triangular(_adjoint(lower), _triangular(lower, b, False), True)
