@@ -17,7 +17,7 @@ from ._layers import (
     RootFind,
 )
 from ._linear.krylov import Krylov
-from ._linear.sparse.solver import SparseLU
+from ._linear.sparse.solver import Multigrid, SparseLU
 from ._nonlinear.adjoints import (
     AbstractNonlinearAdjoint,
     ImplicitAdjoint,
@@ -72,6 +72,7 @@ __all__ = [
     "Kvaerno5",
     "LeastSquares",
     "Minimise",
+    "Multigrid",
     "NeumannAdjoint",
     "Newton",
     "ODESolve",

@@ -49,7 +49,7 @@ import sys, jax
 before = dict(jax.config.values)
 import implicit_ad
 assert all(jax.config.values[name] == value for name, value in before.items())
-extras = {"asdex", "diffrax", "matplotlib", "pyadjoint", "tensorflow", "torch", "tqdm"}
+extras = {"diffrax", "matplotlib", "pyadjoint", "pyamg", "tensorflow", "torch", "tqdm"}
 assert not extras & sys.modules.keys(), extras & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)

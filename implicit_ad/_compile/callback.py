@@ -4,7 +4,8 @@
 a callback. So those travel as 32-bit words.
 """
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -103,9 +104,19 @@ def call_host(fn: Callable, *arrays: Array, optional: bool) -> list[Array]:
 
     Under `vmap` every array gains a leading axis, of length one if it is shared. An
     `optional` call is only made by a program that runs on one CPU device in this
-    process, and is NaN in any other. `fn` must be hashable.
+    process, and is zero in any other. `fn` must be hashable.
     """
     return _host_p.bind(*arrays, fn=fn, optional=optional)
+
+
+def members(arrays: Sequence[np.ndarray], depth: int) -> Iterator[tuple[list, tuple]]:
+    """On the host, under `depth` levels of `vmap`: each member's own `arrays`, and the part
+    of the batch that shares them."""
+    shape = np.broadcast_shapes(*(x.shape[:depth] for x in arrays))
+    for index in np.ndindex(*shape):
+        own = lambda x, index=index: x[tuple(map(operator.mod, index, x.shape))]
+        part = (i if n > 1 else slice(None) for i, n in zip(index, shape, strict=True))
+        yield list(map(own, arrays)), tuple(part)
 
 
 def _batch(arrays: Sequence[Array], axes: Sequence[int | None], **params: Any) -> tuple:
@@ -119,7 +130,7 @@ def _batch(arrays: Sequence[Array], axes: Sequence[int | None], **params: Any) -
 def _lower_host(ctx: Any, *operands: Any, fn: Callable, optional: bool) -> list:
     platforms, alone, exported = lowering_target(ctx)
     if optional and (platforms != ("cpu",) or exported or not alone):
-        staged = lambda *xs: (jnp.full_like(xs[-1], jnp.nan), jnp.array(False))
+        staged = lambda *xs: (jnp.zeros_like(xs[-1]), jnp.array(False))
     else:
         call = direct_callback if alone else pure_callback
         run = lambda *xs: [fn(*xs)]

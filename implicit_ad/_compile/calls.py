@@ -8,6 +8,7 @@ it waits, so as many such calls at once as there are cores never return. And on 
 batch of solves is quicker member by member, each as one kernel, than in passes over all.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from .context import spanned
 from .convolutions import has_convolution, with_fast_convolutions
 from .kernel import HAS_KERNELS
 from .mapping import Levels, batch_shape, mapped
+from .memory import nbytes, refuse_unless_fits, working_bytes
 from .schedules import MANY, Job, Schedule, on_one_device
 from .tracing import Traced, is_staging, trace
 from .trees import is_inexact, partial_jvp, replace
@@ -76,7 +78,7 @@ def as_solve(
 
 
 def can_keep(tree: PyTree, members: Any) -> bool:
-    each = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+    each = nbytes(jax.tree.leaves(tree))
     return not isinstance(members, int) or members == 1 or members * each <= _SPARE_BYTES
 
 
@@ -126,6 +128,10 @@ def _lower(ctx: Any, *inputs: Any, schedule: Schedule, **params: Any) -> Any:
     (platforms, alone, exported), job = lowering_target(ctx), _job(**params)
     cpu = platforms == ("cpu",)
     # An exported batch may have a symbolic size, which cannot be compared.
+    if alone and not exported:
+        # An input may be a broadcast, which takes no room.
+        size = max(nbytes(ctx.avals_out), working_bytes(job.jaxpr))
+        refuse_unless_fits(size, math.prod(batch_shape(ctx.avals_in, job.levels)), cpu)
     if alone and (not exported or schedule is Schedule.IN_TURN_ON_ONE_CPU):
         run = on_one_device(job, schedule, ctx.avals_in, cpu)
     else:

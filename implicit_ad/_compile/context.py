@@ -5,6 +5,7 @@ Each is part of `jax.jit`'s cache key. Set one with `with quiet(True):` and read
 later, when the `with` block may have ended.
 """
 
+import contextlib
 import dataclasses
 
 import jax
@@ -42,6 +43,15 @@ class Tightening:
     more_steps: int
     rtols: set[tuple[float, float]] = dataclasses.field(default_factory=set)
     obstacles: set[str] = dataclasses.field(default_factory=set)
+
+
+def full_precision() -> contextlib.AbstractContextManager:
+    """Matrix products keep every bit, unless the user has set their precision.
+
+    By default a GPU rounds their inputs to 11 bits and a TPU to 8, which a solver would
+    take for the error of its steps.
+    """
+    return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
 
 
 def cannot_tighten(reason: str) -> None:

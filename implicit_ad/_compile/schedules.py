@@ -10,13 +10,14 @@ import jax
 from .jaxprs import equations
 from .kernel import fits_one_kernel, in_one_kernel, without_runtime
 from .mapping import Levels, batch_shape, grouped, looped, mapped
+from .memory import working_bytes
 from .unstable import Jaxpr, eval_jaxpr, pruned
 
 # From this many members on, a pass over a batch of small arrays pays for its dispatch.
 MANY = 64
 # A group of this many members fills the vector registers, and stays in the first cache.
 _GROUP = 32
-# The loops of the members that run together carry at most this much: on a CPU, what its
+# The members that run together work on at most this much: on a CPU, what its
 # last cache holds.
 _GROUP_BYTES = {True: 16 * 2**20, False: 1024 * 2**20}
 # A product with a matrix of more entries gains from being made for many members at once.
@@ -65,7 +66,7 @@ def on_one_device(
     if schedule.value <= Schedule.IN_TURN_ON_ONE_CPU.value:
         return job.plain(schedule)
     job = dataclasses.replace(job, jaxpr=pruned(job.jaxpr))
-    most = max(_GROUP_BYTES[cpu] // _carried_bytes(job.jaxpr), 1)
+    most = max(_GROUP_BYTES[cpu] // working_bytes(job.jaxpr), 1)
     together = grouped(job.member, job.levels, job.own, most)
     if not cpu:
         return together
@@ -106,9 +107,3 @@ def _goes_in_turn(job: Job, schedule: Schedule, inputs: Sequence, fits: bool) ->
     solves = Schedule.SOLVE, Schedule.SMALL_SOLVE
     nested = any(eqn.params.get("schedule") in solves for eqn in parts)
     return nested or schedule is Schedule.SOLVE or job.members(inputs) < MANY
-
-
-def _carried_bytes(jaxpr: Jaxpr) -> int:
-    loops = (eqn for eqn in equations(jaxpr) if eqn.primitive.name == "while")
-    size = lambda eqn: sum(v.aval.size * v.aval.dtype.itemsize for v in eqn.outvars)
-    return max([1, *map(size, loops)])

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from .context import quiet, spanned
+from .context import full_precision, quiet, spanned
 from .devices import Boundary, Explicit, Manual, retype
 from .jaxprs import equations
 from .mesh_rewriting import run_plain, without_sums
@@ -30,7 +30,8 @@ _FUNCTIONS |= {"equalities": 1, "inequalities": 1, "preconditioner": 0}
 
 
 def on_any_mesh(*, time: bool = False, objective: bool = False) -> Callable[[F], F]:
-    """Lets `solve(fn, y0, ..., args, ...)` run under `shard_map` and on explicit meshes.
+    """Lets `solve(fn, y0, ..., args, ...)` run under `shard_map` and on explicit meshes,
+    and at full precision on any device.
 
     With `time`, `fn` takes a time first. With `objective`, it returns one to minimise.
     """
@@ -40,6 +41,10 @@ def on_any_mesh(*, time: bool = False, objective: bool = False) -> Callable[[F],
 
         @functools.wraps(solve)
         def wrapper(*positional: Any, **keywords: Any) -> Any:
+            with full_precision():
+                return placed(*positional, **keywords)
+
+        def placed(*positional: Any, **keywords: Any) -> Any:
             if spanned.value is not None or not _may_be_on_mesh((positional, keywords)):
                 return solve(*positional, **keywords)
             inputs = signature.bind(*positional, **keywords).arguments

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from .context import full_precision
 from .jaxprs import by_value, fingerprint
 from .unstable import Jaxpr, Literal, Tracer, Var, eval_jaxpr, with_inputs
 
@@ -78,7 +79,8 @@ def trace(fn: Callable, params: PyTree, *inputs: Any) -> Traced:
         rest.append(out_static)
         return out
 
-    closed, shape = jax.make_jaxpr(staged, return_shape=True)(leaves, *inputs)
+    with full_precision():
+        closed, shape = jax.make_jaxpr(staged, return_shape=True)(leaves, *inputs)
     whole = closed.jaxpr
     variables = [*whole.constvars, *whole.invars[: len(leaves)]]
     read = {id(v) for eqn in whole.eqns for v in eqn.invars}

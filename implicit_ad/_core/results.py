@@ -12,7 +12,8 @@ from jaxtyping import Array, Int
 
 _KRYLOV_ADVICE = (
     "With `Krylov`, give it a `preconditioner` or more `max_steps`; if the Jacobian is "
-    "sparse, pass `SparseLU`, and check that any `sparsity` pattern misses no entry."
+    "sparse, pass `SparseLU`, and check that any `sparsity` pattern misses no entry. "
+    "`Multigrid` needs a matrix that is definite, or nearly so."
 )
 
 
@@ -58,8 +59,10 @@ class Code(enum.IntEnum):
     singular_derivative = (
         "The derivative does not exist: the Jacobian is singular or not finite at the "
         "solution, so the solution is not locally unique and smooth. Remove redundant "
-        "unknowns or equations, or regularise; for dynamics with conserved quantities, "
-        "use `steady_state`."
+        "unknowns or equations, or regularise. If the level is free, as with pure Neumann "
+        "conditions or a floating network, pin one unknown in place of its equation: "
+        "`residual.at[0].set(y[0])`. For dynamics with conserved quantities, use "
+        "`steady_state`."
     )
     unconverged_derivative = (
         "The linear solve for the derivative did not converge, and the Jacobian may be "

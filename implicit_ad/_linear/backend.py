@@ -101,6 +101,7 @@ class Backend(eqx.Module):
         name: What `sol.stats["linear_solver"]` reports.
         direct: Whether a solve is cheap and exact once the matrix is factorised.
         dense: Whether it forms the whole matrix.
+        pins: Whether factors that are `singular` still solve a consistent system.
         stepper: As in `System`. Error control vouches for such solves, so the
             implicit rule adds no checks of its own.
     """
@@ -108,6 +109,7 @@ class Backend(eqx.Module):
     name: eqx.AbstractClassVar[str]
     direct: ClassVar[bool] = True
     dense: ClassVar[bool] = False
+    pins: ClassVar[bool] = False
     stepper: bool = eqx.field(static=True, default=False, kw_only=True)
 
     @abc.abstractmethod

@@ -1,6 +1,8 @@
 """From the user's `linear_solver`, which may be `None`, to a backend."""
 
 import dataclasses
+import functools
+import warnings
 from typing import Any
 
 import jax
@@ -12,23 +14,26 @@ from .._compile.formulas.code import MAX_STRAIGHT
 from .._compile.formulas.reading import Jacobian
 from .._compile.tracing import trace
 from .._core.mistakes import wrong_kind
+from .._core.tolerance import tightened
 from .backend import Backend, System
 from .dense import DenseLU, Elimination, Inverse
 from .hybrid import Hybrid
 from .krylov import Iterative, Krylov
 from .lineax_solver import Lineax, is_matrix_free
 from .refinement import Refined
-from .sparse.detection import Limit, Undetectable, detect
+from .sparse.detection import Limit, Undetectable, detector_for
+from .sparse.mesh import Mesh
 from .sparse.pattern import Pattern
-from .sparse.solver import Sparse, SparseLU, pattern_for
+from .sparse.policy import MAX_PRODUCTS, Policy, is_sparse
+from .sparse.solver import Multigrid, Sparse, SparseLU, detected, structure_for
 from .sparse.symbolic import SymbolicLU, plan_for
 
 # The most unknowns for each backend. `benchmarks/thresholds.py` times the small ones.
 _MAX_TINY, _MAX_INVERSE, _MAX_DENSE, _MAX_DENSE_STEPPER = 8, 32, 256, 2048
-_MAX_HYBRID, _MAX_SYMBOLIC, _MAX_SPARSE = 8192, 25_000, 300_000
+_MAX_HYBRID, _MAX_SYMBOLIC, _MAX_KRYLOV_LENGTH = 8192, 25_000, 300
 _MAX_DENSE_BYTES = 2 * 2**30
-# A sparse Jacobian takes few products to find, and its factors have a small dense block.
-_MAX_PRODUCTS, _MAX_SEPARATOR = 64, 1500
+# With a good preconditioner the error falls as the residual does, whatever the condition.
+_MULTIGRID_RTOL, _MAX_CYCLES = {"float64": 1e-10, "float32": 1e-6}, 60
 # With wider matrix products, as in a network's layer, Krylov's are the cheaper.
 _MAX_TERMS = 16
 
@@ -48,10 +53,16 @@ def choose(linear_solver: Any, system: System) -> Backend:
         return Lineax.of(linear_solver, system)
     if isinstance(linear_solver, Krylov):
         return Iterative.of(linear_solver, system)
-    if isinstance(linear_solver, SparseLU):
-        return Sparse.of(pattern_for(linear_solver, system), system, None)
+    if isinstance(linear_solver, SparseLU | Multigrid):
+        multigrid = linear_solver if isinstance(linear_solver, Multigrid) else None
+        policy = _policy(system, False, multigrid)
+        return Sparse.of(
+            structure_for(linear_solver.sparsity, system, policy), policy, None
+        )
     if linear_solver is not None:
-        wanted = "None, `Krylov(...)`, `SparseLU(...)` or a Lineax solver"
+        wanted = (
+            "None, `Krylov(...)`, `SparseLU(...)`, `Multigrid(...)` or a Lineax solver"
+        )
         raise wrong_kind("linear_solver", wanted, linear_solver)
     return _automatic(system)
 
@@ -64,8 +75,8 @@ def _automatic(system: System) -> Backend:
         return dense_backend(system)
     if spanned.value or _on_many_devices(system):
         return Iterative.of(Krylov(), system)
-    if (pattern := _worthwhile_pattern(system)) is not None:
-        return Sparse.of(pattern, system, elsewhere=_matrix_free(system))
+    if (backend := _on_the_host(system)) is not None:
+        return backend
     # A step solves many times with one matrix, and is retried shorter if that fails.
     if system.stepper and n <= _MAX_DENSE_STEPPER:
         return dense_backend(system)
@@ -81,7 +92,7 @@ def _symbolic(system: System) -> Backend | None:
         pattern = Pattern.of(np.ones((n, n)), given=False)
     else:
         usable = n <= _MAX_SYMBOLIC and not _on_many_devices(system)
-        pattern = _cheap_pattern(system) if usable else None
+        pattern = _fixed_pattern(system) if usable else None
     plan = None if pattern is None else plan_for(pattern)
     if plan is None or len(plan.filled) > max(_MAX_TINY**2, n * n / 2):
         return None
@@ -105,22 +116,55 @@ def _on_many_devices(system: System) -> bool:
     return any(mesh.size > 1 for mesh in [jax.sharding.get_abstract_mesh(), *meshes])
 
 
-def _worthwhile_pattern(system: System) -> Pattern | None:
-    """The Jacobian's pattern, if a sparse factorisation is available and cheap."""
-    if system.y.size > _MAX_SPARSE or jax.default_backend() != "cpu" or portable.value:
+def _on_the_host(system: System) -> Backend | None:
+    """A sparse solver, if the host can be called and has a method that is cheap."""
+    if jax.default_backend() != "cpu" or portable.value:
         return None
-    return _cheap_pattern(system)
-
-
-def _cheap_pattern(system: System) -> Pattern | None:
+    policy = _policy(system, automatic=True)
     try:
-        pattern = detect(system, Limit(4 * _MAX_PRODUCTS * system.y.size, _MAX_TERMS))
+        found = detected(system, _limit(system), policy)
     except Undetectable:
         return None
-    if pattern.matrix.nnz > _MAX_PRODUCTS * pattern.size:
+    if isinstance(found, Mesh) or policy.takes(found):
+        return Sparse.of(found, policy, elsewhere=_matrix_free(system))
+    # Krylov's steps grow with the length of the mesh.
+    long = is_sparse(found) and found.size > _MAX_KRYLOV_LENGTH * found.separator
+    if long and policy.suits_multigrid(found):
+        _mention_multigrid()
+    return None
+
+
+@functools.cache
+def _mention_multigrid() -> None:
+    warnings.warn(
+        "This sparse problem is too large to factorise, and is solved many times faster "
+        "with the `multigrid` extra: install implicit_ad[multigrid], or pyamg.",
+        stacklevel=2,
+    )
+
+
+def _policy(
+    system: System, automatic: bool, multigrid: Multigrid | None = None
+) -> Policy:
+    rtol = getattr(multigrid, "rtol", None)
+    rtol = _MULTIGRID_RTOL[system.layout.precision] if rtol is None else rtol
+    if multigrid is not None:
+        rtol, _ = tightened(multigrid, rtol, 0, system.layout)
+    steps = getattr(multigrid, "max_steps", None) or _MAX_CYCLES
+    return Policy(system.stepper, automatic, multigrid is not None, rtol, steps)
+
+
+def _limit(system: System) -> Limit:
+    return Limit(4 * MAX_PRODUCTS * system.y.size, _MAX_TERMS)
+
+
+def _fixed_pattern(system: System) -> Pattern | None:
+    try:
+        detector, indices = detector_for(system, _limit(system))
+        pattern = None if detector.late else detector.pattern(indices)
+    except Undetectable:
         return None
-    cheap = pattern.separator <= _MAX_SEPARATOR and pattern.products <= _MAX_PRODUCTS
-    return pattern if cheap else None
+    return pattern if pattern is not None and is_sparse(pattern) else None
 
 
 def _matrix_free(system: System) -> Backend:

@@ -56,8 +56,7 @@ class Equilibrated(Backend):
         columns = 1 / nonzero_or_one(jnp.abs(matrix).max(axis=0))
         matrix = matrix * columns[None].astype(matrix.dtype)
         decomposition, pivots = self.decompose(matrix)
-        floor = _SINGULAR_PIVOT * jnp.finfo(rows.dtype).eps * rows.size**0.5
-        singular = maxima(1 / pivots)[0] * floor >= 1
+        singular = maxima(1 / pivots)[0] * _least_pivot(matrix) >= 1
         scales = rows.astype(matrix.dtype), columns.astype(matrix.dtype)
         return Factors((decomposition, *scales), singular)
 
@@ -68,6 +67,10 @@ class Equilibrated(Backend):
         before, after = (columns, rows) if transpose else (rows, columns)
         x = after * self.substitute(decomposition, before * b, transpose)
         return x, jnp.array(True)
+
+
+def _least_pivot(matrix: Matrix) -> float:
+    return _SINGULAR_PIVOT * float(jnp.finfo(matrix.dtype).eps) * len(matrix) ** 0.5
 
 
 class Elimination(Equilibrated):
@@ -86,13 +89,21 @@ class Elimination(Equilibrated):
 
 
 class DenseLU(Equilibrated):
-    """LU with partial pivoting, from the platform's library."""
+    """LU with partial pivoting, from the platform's library.
+
+    A null pivot is replaced by one, which pins its unknown.
+    """
 
     name = "dense"
+    pins = True
 
     def decompose(self, matrix: Matrix) -> tuple[Any, Vector]:
-        lu, _, permutation = in_turn(jax.lax.linalg.lu, matrix)
-        return (lu, permutation), jnp.diagonal(lu)
+        lu, permutation = in_turn(_lu, matrix)
+        pivots = jnp.diagonal(lu)
+        if not self.stepper:
+            null, index = jnp.abs(pivots) <= _least_pivot(matrix), np.arange(len(lu))
+            lu = lu.at[index, index].set(jnp.where(null, 1, pivots), unique_indices=True)
+        return (lu, permutation), pivots
 
     def substitute(self, decomposition: Any, b: Vector, transpose: bool) -> Vector:
         lu, permutation = decomposition
@@ -100,6 +111,35 @@ class DenseLU(Equilibrated):
             return in_turn(_substitute, lu, b[permutation])
         x = in_turn(_substitute_transposed, lu, b)
         return jnp.zeros_like(x).at[permutation].set(x, unique_indices=True)
+
+
+def _lu(matrix: Matrix) -> tuple[Matrix, Array]:
+    library = lambda matrix: tuple(jax.lax.linalg.lu(matrix)[::2])
+    if jnp.finfo(matrix.dtype).bits == 32:
+        return library(matrix)
+    return jax.lax.platform_dependent(matrix, tpu=_plain_lu, default=library)
+
+
+def _plain_lu(matrix: Matrix) -> tuple[Matrix, Array]:
+    """The same without a library, since a TPU's has no float64."""
+    index = jnp.arange(len(matrix), dtype=jnp.int32)
+
+    def eliminate(k: Array, state: tuple[Matrix, Array]) -> tuple[Matrix, Array]:
+        p = jax.lax.argmax(
+            jnp.where(index < k, -1, jnp.abs(state[0][:, k])), 0, jnp.int32
+        )
+        a, order = (
+            x[jnp.where(index == k, p, jnp.where(index == p, k, index))] for x in state
+        )
+        factors = jnp.where(index > k, a[:, k] / nonzero_or_one(a[k, k]), 0)
+        a -= factors[:, None] * jnp.where(index > k, a[k], 0)[None]
+        return jnp.where(
+            (index > k)[:, None] & (index == k)[None], factors[:, None], a
+        ), order
+
+    return jax.lax.fori_loop(
+        np.int32(0), np.int32(len(matrix)), eliminate, (matrix, index)
+    )
 
 
 def _substitute(lu: Matrix, b: Vector) -> Vector:

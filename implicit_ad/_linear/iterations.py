@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Inexact
 
 from .._compile.devices import place_in_span, sum_over_span
@@ -23,6 +24,8 @@ _MIN_CYCLE = 64
 # After a step that gains less of the squared residual than this, the residual is too
 # near the last one to extend the basis (Jiránek and Rozložník, 2010).
 _STAGNANT = 1e-4
+
+_Pair = tuple[Array, Array]
 
 
 class Cycle(NamedTuple):
@@ -56,21 +59,14 @@ def conjugate_residuals(
     new vector replaces the oldest.
     """
     block, eps = min(size, _BLOCK), jnp.finfo(b.dtype).eps
-    blocks = -(-size // block)
     longest = min(b.size * place_in_span()[1], max(size, _MIN_CYCLE))
 
     def step(state: _Minimal) -> _Minimal:
-        def project(k: Any, pair: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
-            in_blocks = lambda rows: take(rows.reshape(blocks, block, -1), k)
-            directions, images = in_blocks(state.directions), in_blocks(state.images)
-            overlap = sum_over_span(matmul(jnp.conj(images), pair[1]))
-            less = matmul(overlap, directions), matmul(overlap, images)
-            return pair[0] - less[0], pair[1] - less[1]
-
-        pair = state.search, matvec(state.search)
-        filled = jax.lax.div(jnp.minimum(state.trips, size) + block - 1, jnp.int32(block))
-        loop = lambda: jax.lax.fori_loop(jnp.int32(0), filled, project, pair)
-        direction, image = project(0, pair) if blocks == 1 else loop()
+        pair, bases = (
+            (state.search, matvec(state.search)),
+            (state.directions, state.images),
+        )
+        direction, image = _orthogonalised(pair, bases, state.trips)
         r = state.residual
         square, overlap, before = dots((image, image), (image, r), (r, r))
         active = state.active & (square.real > 0) & jnp.isfinite(square)
@@ -80,20 +76,45 @@ def conjugate_residuals(
         gain, residual = jnp.abs(distance) ** 2, r - distance * image
         claimed = jnp.sqrt(jnp.maximum(before.real - gain, 4 * eps * before.real))
         steps = state.steps + state.active.astype(jnp.int32)
-        slot = jax.lax.rem(state.trips, jnp.int32(blocks * block))
+        slot = jax.lax.rem(state.trips, jnp.int32(len(rows)))
         search = jnp.where(gain > _STAGNANT * before.real, residual, image)
         active &= (claimed > target) & (steps < jnp.minimum(budget, longest))
-        bases = put((state.directions, state.images), slot, (direction, image))
+        bases = put(bases, slot, (direction, image))
         x, counts = state.x + distance * direction, (state.trips + 1, steps)
         return _Minimal._make([x, residual, search, *bases, claimed, *counts, active])
 
-    length, rows = norm(b), jnp.zeros_like(b, shape=(blocks * block, b.size))
+    length, rows = norm(b), jnp.zeros_like(b, shape=(size + -size % block, b.size))
     # Beyond this reduction the recurrence is rounding, and a restart does better.
     target = jnp.maximum(target, 8 * eps * length)
     zero, active = jnp.int32(0), (length > target) & (budget > 0)
     start = _Minimal(jnp.zeros_like(b), b, b, rows, rows, length, zero, zero, active)
     end = jax.lax.while_loop(lambda s: unvmap_any(s.active), step, start)
     return Cycle(end.x, end.claimed, end.steps)
+
+
+def _orthogonalised(pair: _Pair, bases: _Pair, filled: Count) -> _Pair:
+    """A direction and its image, less their parts along the first `filled` of `bases`.
+
+    A CPU takes the blocks that are in use, by modified Gram-Schmidt. An accelerator would
+    wait for the host at each, so it takes the whole basis, twice for stability.
+    """
+
+    def project(pair: _Pair, bases: _Pair) -> _Pair:
+        overlap = sum_over_span(matmul(jnp.conj(bases[1]), pair[1]))
+        return pair[0] - matmul(overlap, bases[0]), pair[1] - matmul(overlap, bases[1])
+
+    def block(k: Array, pair: _Pair) -> _Pair:
+        part = lambda rows: take(rows.reshape(-1, _BLOCK, rows.shape[1]), k)
+        less = lambda: project(pair, (part(bases[0]), part(bases[1])))
+        return jax.lax.cond(k * _BLOCK < filled, less, lambda: pair)
+
+    if len(bases[0]) <= _BLOCK:
+        return project(pair, bases)
+    count = np.int32(len(bases[0]) // _BLOCK)
+    return jax.lax.platform_dependent(
+        cpu=lambda: jax.lax.fori_loop(np.int32(0), count, block, pair),
+        default=lambda: project(project(pair, bases), bases),
+    )
 
 
 class _Conjugate(NamedTuple):

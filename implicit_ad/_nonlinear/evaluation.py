@@ -145,8 +145,10 @@ class Evaluator:
         return self.problem.backend.factorise(jacobian), jacobian.dense
 
     def _newton(self, factors: Any, matvec: Matvec, b: Vector, merit: Scalar) -> tuple:
-        x, ok = self.problem.backend.solve(factors, matvec, b, False, self.forcing(merit))
-        return jnp.where(factors.singular, 0, x), ok & ~factors.singular
+        backend = self.problem.backend
+        x, ok = backend.solve(factors, matvec, b, False, self.forcing(merit))
+        x = x if backend.pins else jnp.where(factors.singular, 0, x)
+        return x, ok & ~factors.singular
 
     def _root(self, request: Request, model: PyTree, entrywise: Flag) -> Evaluation:
         problem, backend, y = self.problem, self.problem.backend, request.y

@@ -100,4 +100,9 @@ def invert(mass: Array) -> tuple[Array, Flag]:
     if mass.ndim == 1:
         return 1 / jnp.where(regular, mass, 1), regular
     mass = jnp.where(regular, mass, jnp.eye(len(mass), dtype=mass.dtype))
-    return gauss_jordan(mass) if portable.value else jnp.linalg.inv(mass), regular
+    if portable.value:
+        return gauss_jordan(mass), regular
+    # A TPU's library has no float64.
+    return jax.lax.platform_dependent(
+        mass, tpu=gauss_jordan, default=jnp.linalg.inv
+    ), regular

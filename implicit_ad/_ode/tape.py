@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
+from .._compile.memory import nbytes
 from .._compile.trees import put, rows_like, select, take
 from .._core.vectors import Flag
 
@@ -14,7 +15,8 @@ Index = Int[Array, ""]
 # longer to clear than a short solve takes to run. Recomputing costs about a sixth more.
 _BUDGET = 4 * 2**20
 _FEW_STATES, _MANY_STATES = 63, 511
-_HARD_LIMIT = 256 * 2**20
+# Large states are fewer, down to a number that still reverses thousands of steps cheaply.
+_SOFT_LIMIT, _HARD_LIMIT, _FEWEST_STATES = 32 * 2**20, 256 * 2**20, 15
 
 
 class Tape(eqx.Module):
@@ -33,8 +35,8 @@ class Tape(eqx.Module):
     @classmethod
     def empty(cls, state: PyTree, max_steps: int, checkpoints: int | None) -> "Tape":
         if checkpoints is None:
-            each = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
-            limit = max(_HARD_LIMIT // each, 4)
+            each = nbytes(jax.tree.leaves(state))
+            limit = max(_SOFT_LIMIT // each, min(_HARD_LIMIT // each, _FEWEST_STATES), 4)
             size = min(max(_BUDGET // each, _FEW_STATES), _MANY_STATES, limit)
         else:
             size = checkpoints if checkpoints >= max_steps else (checkpoints + 1) // 2

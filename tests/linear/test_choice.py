@@ -73,7 +73,7 @@ def test_only_the_hard_members_of_a_batch_need_the_dense_reserve():
             False,
             "krylov+dense",
         ),
-        (stencil(1000, 1000), 10**6, False, "krylov"),
+        (stencil(1000, 1000), 10**6, False, "multigrid"),
     ],
 )
 def test_size_and_structure_decide(fn, n, stepper, name):

@@ -235,8 +235,8 @@ def test_float64_survives_where_it_is_enabled_for_one_thread():
     assert len(errors) == 9 and max(errors) < 1e-15
 
 
-def test_the_store_is_bounded_in_count_and_in_bytes():
-    bounded = Store(count=3, nbytes=100)
+def test_the_store_is_bounded():
+    bounded = Store(nbytes=35)
     for key in range(10):
         bounded.put(key, "small", 10)
     assert len(bounded) == 3 and bounded.get(0) is None

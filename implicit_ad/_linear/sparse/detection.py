@@ -4,11 +4,12 @@ Each array in that jaxpr gets a boolean matrix: which unknowns reach each of its
 An operation that only moves entries is run on their numbers, to see where they go.
 """
 
+import dataclasses
 import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -17,8 +18,8 @@ from scipy import sparse
 
 from ..._compile.formulas.call import formulas_p
 from ..._compile.jaxprs import as_function, has_code, interpret
-from ..._compile.tracing import trace
-from ..._compile.trees import is_inexact, is_tracer
+from ..._compile.tracing import Program, trace
+from ..._compile.trees import is_inexact, is_key, is_tracer
 from ..._compile.unstable import eval_context, eval_jaxpr, partial_eval, sparse_definition
 from ..backend import System
 from .pattern import Pattern
@@ -29,10 +30,7 @@ _ENTRYWISE = """add add_any complex conj convert_element_type copy copy_p device
 _MOVES = """broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather pad rev
     scatter slice split stack tile transpose unstack""".split()  # noqa: SIM905
 _CALLS = "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"
-_TRACED = (
-    "it indexes by an array that is traced (an argument of a jitted function is; an "
-    "array that it closes over is not)"
-)
+_TRACED = "it computes indices from the unknowns, or from other numbers that may change"
 
 # What does not depend on the vector is a thunk for its value, or `None` if not known.
 _Value: TypeAlias = sparse.csr_array | Callable[[], Any] | None
@@ -58,28 +56,84 @@ def _memo(*key: Any) -> list:
     return []
 
 
-def detect(system: System, limit: Limit) -> Pattern:
-    """The pattern of the Jacobian of `system.fn` at any point, with any coefficients."""
+@dataclasses.dataclass(frozen=True)
+class Detector:
+    """The pattern of a function's Jacobian at any point, with any coefficients.
+
+    Attributes:
+        tangent: The jaxpr of its product, from the function's arrays, a point and a vector.
+        read: Which of those arrays are indices that the pattern depends on.
+        late: They are traced, so the pattern is found when the program runs.
+    """
+
+    program: Program
+    limit: Limit
+    read: tuple[int, ...]
+    late: bool
+    tangent: Any = dataclasses.field(compare=False)
+    x64: bool = dataclasses.field(compare=False)
+
+    @property
+    def size(self) -> int:
+        return self.tangent.in_avals[-1].size
+
+    def pattern(self, indices: Sequence) -> Pattern:
+        if not (found := _memo(self, *map(_digest, indices))):
+            given = dict(zip(self.read, indices, strict=True))
+            try:
+                reach = self.reach(lambda i: (lambda: given[i]) if i in given else None)
+                found.append(Pattern.of(reach, given=self.late))
+            except Undetectable as error:
+                found.append(str(error))
+        if isinstance(found[0], str):
+            raise Undetectable(found[0])
+        return found[0]
+
+    def reach(self, known: Callable[[int], _Value]) -> sparse.csr_array:
+        identity = sparse.eye_array(self.size, dtype=bool, format="csr")
+        inputs = [*map(known, range(len(self.tangent.in_avals) - 2)), None, identity]
+        with eval_context(), jax.enable_x64(self.x64):
+            (out,) = _run(self.tangent, inputs, self.limit)
+        return out if sparse.issparse(out) else identity
+
+
+def detector_for(system: System, limit: Limit) -> tuple[Detector, list]:
+    """That of `system.fn`, and the indices that it reads."""
     fn, y = trace(lambda _, y: system.fn(y), None, system.y), system.y
-    # Only indices are read: a coefficient that is zero now need not stay so.
-    readable = tuple(not (is_tracer(x) or is_inexact(x)) for x in fn.consts)
-    read = _memo(fn.program, readable)
-    digest = lambda i: hashlib.sha256(np.asarray(fn.consts[i]).tobytes()).digest()
-    found = lambda: _memo(fn.program, readable, limit, *map(digest, sorted({*read})))
-    if not found():
+    traced = tuple(is_tracer(x) and not is_inexact(x) for x in fn.consts)
+    if not (found := _memo(fn.program, limit, traced)):
         tangent = lambda consts, y, v: jax.linearize(fn.with_consts(consts), y)[1](v)
         closed = jax.make_jaxpr(tangent)(fn.consts, y, y)
-        thunk = lambda i: lambda: (read.append(i), fn.consts[i])[1]  # type: ignore[func-returns-value]
-        known = [thunk(i) if flag else None for i, flag in enumerate(readable)]
-        identity = sparse.eye_array(y.size, dtype=bool, format="csr")
-        with eval_context():
-            (out,) = _run(closed, [*known, None, identity], limit)
-        found().append(Pattern.of(out if sparse.issparse(out) else identity, given=False))
-    return found()[0]
+        detector, read = (
+            Detector(fn.program, limit, (), False, closed, jax.enable_x64.value),
+            set(),
+        )
+
+        def index(i: int) -> Any:
+            # Zeros for a traced one show any other obstacle.
+            read.add(i)
+            x = fn.consts[i]
+            return np.zeros(x.shape, x.dtype) if traced[i] else x
+
+        # Only indices are read: a coefficient that is zero now need not stay so.
+        readable = lambda i: not (is_inexact(fn.consts[i]) or is_key(fn.consts[i]))
+        reach = detector.reach(
+            lambda i: functools.partial(index, i) if readable(i) else None
+        )
+        late = any(traced[i] for i in read)
+        found.append(dataclasses.replace(detector, read=tuple(sorted(read)), late=late))
+        if not late:
+            digests = (_digest(fn.consts[i]) for i in found[0].read)
+            _memo(found[0], *digests)[:] = [Pattern.of(reach, given=False)]
+    return found[0], [fn.consts[i] for i in found[0].read]
+
+
+def _digest(x: Any) -> bytes:
+    return hashlib.sha256(np.asarray(x).tobytes()).digest()
 
 
 def _run(closed: Any, inputs: list[_Value], limit: Limit) -> list[_Value]:
-    constant = lambda x: None if is_tracer(x) else lambda: x
+    constant = lambda x: None if is_tracer(x) else lambda: np.asarray(x)
     return interpret(closed, inputs, lambda _, e, xs: _equation(e, xs, limit), constant)
 
 

@@ -1,29 +1,39 @@
-"""One sparse matrix on the host, solved by its own factors or with those of another."""
+"""One sparse matrix on the host, solved by factors or a hierarchy: its own, or another's."""
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
 
 from .factorisations import LU, Plan
+from .multigrid import Hierarchy
+from .pattern import probe
+from .policy import Policy
 
 # A factorisation costs about as much as this many solves with it.
 _SOLVES_PER_FACTORISATION = 24
-_MAX_ITERATIONS = 12
+# The most iterations on the factors, and on the hierarchy, of an earlier matrix.
+_MAX_ITERATIONS, _MAX_STALE_CYCLES = 12, 20
 _RTOL_FLOOR = {8: 1e-12, 4: 1e-7}
 _BACKWARD_ERROR = 1e-14
+# A free body has six null vectors.
+_MAX_PINNINGS = 7
+# What Python holds for a matrix, however small.
+_OVERHEAD = 8192
 
 
 class Inverse(NamedTuple):
-    """The factors of `diag(rows) A diag(columns)`."""
+    """The factors of `diag(rows) A diag(columns)`, or a multigrid cycle for that."""
 
     lu: LU
     rows: np.ndarray
-    columns: np.ndarray
+    columns: Any
+    cycles: bool = False
 
     def __call__(self, b: np.ndarray, transpose: bool) -> np.ndarray:
         """The solution for `b`, or for each row of `b`."""
@@ -37,47 +47,59 @@ class Matrix:
     Attributes:
         values: What `Pattern.compress` gave.
         usable: Whether it is finite, and all within the pattern.
-        inverse: Its factorisation if `exact`, and otherwise that of an earlier matrix.
+        inverse: Its `own`, or else that of an `earlier` matrix.
+        stalled: Multigrid has failed, on it or on the earlier one.
+        pinned: It was singular, and has been changed to hold some unknowns.
     """
 
-    def __init__(self, plan: Plan, values: np.ndarray, earlier: Inverse | None) -> None:
-        self.plan, self.values = plan, values.copy()
-        self.inverse, self.exact = earlier, False
-        self._spent = 0
+    def __init__(
+        self, plan: Plan, values: np.ndarray, policy: Policy, earlier: Matrix | None
+    ) -> None:
+        self.plan, self.values, self.policy = plan, values.copy(), policy
+        self.inverse: Inverse | None = None if earlier is None else earlier.inverse
+        self.stalled: bool = policy.automatic and earlier is not None and earlier.stalled
+        self.own, self.pinned, self._spent = False, False, 0
         self._precision = np.finfo(values.dtype)
         wide = np.result_type(values.dtype, np.float64)
-        self._entries = values.reshape(-1)[plan.pattern.sources].astype(wide, copy=False)
+        self._entries = values.take(plan.pattern.sources).astype(wide, copy=False)
         self.finite = bool(np.isfinite(self._entries).all())
         self.usable = self.finite and not (plan.pattern.given and self._misses_entries())
 
     @property
     def nbytes(self) -> int:
         factors = 0 if self.inverse is None else self.inverse.lu.nbytes
-        return 2 * self.values.nbytes + self._entries.nbytes + factors
+        return 2 * self.values.nbytes + self._entries.nbytes + factors + _OVERHEAD
 
     def solve(self, b: np.ndarray, transpose: bool, rtol: float) -> np.ndarray:
         """The solution for each row of `b`, or NaN."""
         b = b.astype(self._entries.dtype, copy=False)
-        if self.usable and not self.exact and len(b) == 1:
-            x = self._iterate(b[0], transpose, rtol)
-            if x is not None:
-                return x[None]
-        if self.usable and not self.exact:
-            self._factorise()
-        if self.inverse is None or not self.usable:
-            return np.where(b.any(axis=1, keepdims=True), np.nan, b)
-        x = self.inverse(b, transpose)
-        return x if self.plan.banded else self._refine(x, b, transpose)
+        while self.usable:
+            if (inverse := self.inverse) is not None and self.own and not inverse.cycles:
+                x = inverse(b, transpose)
+                return x if self.plan.banded else self._refine(x, b, transpose)
+            if inverse is not None and (inverse.cycles or len(b) == 1):
+                if (x := self._iterate_each(b, transpose, rtol)) is not None:
+                    return x
+                self.stalled |= self.own
+            del inverse  # The old one goes before the new one is made.
+            if not self._renew():
+                break
+        return np.where(b.any(axis=1, keepdims=True), np.nan, b)
 
     def is_singular(self) -> bool:
-        """Whether the scaled matrix is within its own rounding of a singular one."""
+        """Whether the scaled matrix is known to be within its rounding of a singular one."""
         if not self.usable:
             return not self.finite
-        (rows, columns), eps = self._scales, self._precision.eps
-        probe = self.plan.pattern.probe
-        x = self.solve((probe / rows)[None], False, 1e-2 / len(probe) ** 0.5)[0] / columns
+        rows, columns, eps = self._rows, self._columns, self._precision.eps
+        random = probe(len(rows))
+        x = self.solve((random / rows)[None], False, 1e-2 / len(rows) ** 0.5)[0] / columns
         length = _norm(x)
-        if length * eps < 1e-4:
+        if self.pinned or length * eps < 1e-4:
+            return self.pinned
+        if np.isnan(length) and not self.policy.factorises(self.plan.pattern):
+            self.usable = (
+                False  # Multigrid alone cannot tell, so it solves nothing either.
+            )
             return False
         # A step of inverse iteration, for the smallest singular value.
         x = self.solve((x.conj() / length / columns)[None], True, 1e-2)[0] / rows
@@ -85,76 +107,174 @@ class Matrix:
 
     @functools.cached_property
     def _sparse(self) -> scipy.sparse.csr_array:
+        return self._with(self._entries)
+
+    def _with(self, entries: np.ndarray) -> scipy.sparse.csr_array:
         matrix = self.plan.pattern.matrix
-        layout = matrix.indices, matrix.indptr
-        return scipy.sparse.csr_array((self._entries, *layout), matrix.shape)
+        return scipy.sparse.csr_array(
+            (entries, matrix.indices, matrix.indptr), matrix.shape
+        )
 
     def _product(self, transpose: bool) -> Callable[[np.ndarray], np.ndarray]:
         matrix = self._sparse.T if transpose else self._sparse
         return lambda x: (matrix @ x.T).T
 
     @functools.cached_property
-    def _scales(self) -> tuple[np.ndarray, np.ndarray]:
-        """Multipliers that bring the sum of each row, and then each column, to one."""
-        pattern, sizes = self.plan.pattern, np.abs(self._entries)
-        rows = _reciprocal(np.bincount(pattern.rows, sizes))
-        sums = np.bincount(pattern.matrix.indices, sizes * rows[pattern.rows])
-        return rows, _reciprocal(sums)
+    def _rows(self) -> np.ndarray:
+        """Multipliers that bring the sum of each row to one."""
+        return _reciprocal(
+            self._with(np.abs(self._entries)) @ np.ones(self.plan.pattern.size)
+        )
+
+    @functools.cached_property
+    def _columns(self) -> np.ndarray:
+        """Those that then do so for each column."""
+        return _reciprocal(self._rows @ self._with(np.abs(self._entries)))
 
     def _misses_entries(self) -> bool:
-        probe = self.plan.pattern.probe
-        error = np.abs(self._sparse @ probe - self.values[-1])
-        return not np.all(error * self._scales[0] <= self._precision.eps**0.5)
+        error = np.abs(self._sparse @ probe(len(self._rows)) - self.values[-1])
+        return not np.all(error * self._rows <= self._precision.eps**0.5)
 
-    def _factorise(self) -> None:
-        self.inverse = None  # The old factors go before the new ones are made.
-        pattern, (rows, columns) = self.plan.pattern, self._scales
-        scales = rows[pattern.rows] * columns[pattern.matrix.indices]
-        lu = self.plan.factorise(self._entries * scales)
-        self.inverse = None if lu is None else Inverse(lu, rows, columns)
-        self.exact = True
+    def _renew(self) -> bool:
+        """Make its own inverse, by the next method that is left, if there is one."""
+        pattern, tried = self.plan.pattern, self.own and self.inverse is None
+        self.inverse, self.own = None, True
+        if not (tried or self.stalled) and self.policy.cycles(pattern):
+            self.inverse = self._regular(self._hierarchy)
+            self.stalled = self.inverse is None
+        if not tried and self.inverse is None and self.policy.factorises(pattern):
+            self.inverse = self._regular(self._factors)
+        return self.inverse is not None
+
+    def _regular(self, invert: Callable[[], Inverse | None]) -> Inverse | None:
+        """The inverse, once an unknown is pinned for each null vector.
+
+        That leaves a solution of a consistent system, and is as well conditioned.
+        """
+        for _ in range(_MAX_PINNINGS):
+            inverse = invert()
+            if inverse is None or self.policy.stepper:
+                return inverse
+            if not (pins := self._floating(inverse)).size:
+                return inverse
+            del inverse
+            self._entries[self.plan.pattern.diagonal[pins]] += self._pin(pins)
+            self.pinned = True
+        return None
+
+    def _floating(self, inverse: Inverse) -> np.ndarray:
+        """In each connected part that has a null vector, the unknown where that peaks."""
+        rows, columns, n = self._rows, self._columns, self.plan.pattern.size
+        # The rounding errors of the entries average out along a vector that is smooth.
+        least = max(np.finfo(float).eps, 4 * self._precision.eps / n**0.5)
+        x = inverse(probe(n) / rows, False) / columns
+        if not (length := _norm(x)) * least > 1e-4:
+            return np.zeros(0, int)
+        left = inverse(x.conj() / length / columns, True) / rows
+        graph = self._with(self._entries != 0).copy()
+        graph.eliminate_zeros()
+        count, parts = scipy.sparse.csgraph.connected_components(graph, directed=False)
+        before, after = (
+            np.bincount(parts, np.abs(v) ** 2, count) ** 0.5 for v in (x / length, left)
+        )
+        order = np.lexsort((np.abs(x * left), parts))
+        peaks = order[np.cumsum(np.bincount(parts)) - 1]
+        return peaks[after * least > before]
+
+    def _pin(self, pins: np.ndarray) -> np.ndarray:
+        """What to add to their diagonal entries: as much as the row, with their sign."""
+        diagonal = self._entries[self.plan.pattern.diagonal[pins]].real
+        return np.where(diagonal < 0, -1, 1) / self._rows[pins]
+
+    def _factors(self) -> Inverse | None:
+        pattern, rows, columns = self.plan.pattern, self._rows, self._columns
+        scaled = self._entries * (rows[pattern.rows] * columns[pattern.matrix.indices])
+        lu = self.plan.factorise(scaled)
+        if lu is None and not self.policy.stepper:
+            # One rounding error makes an exactly singular matrix one that can be examined.
+            scaled[pattern.diagonal] += np.finfo(float).eps / 2
+            lu = self.plan.factorise(scaled)
+        return None if lu is None else Inverse(lu, rows, columns)
+
+    def _hierarchy(self) -> Inverse | None:
+        """For the real part, with a positive diagonal. A sweep needs no zero there."""
+        signs = np.sign(self._sparse.diagonal().real)
+        if not signs.all():
+            return None
+        entries = self._entries.real
+        flipped = entries if signs.min() > 0 else entries * signs[self.plan.pattern.rows]
+        cycle = Hierarchy(self._with(np.ascontiguousarray(flipped)), probe(len(signs)))
+        return Inverse(LU(cycle, cycle.nbytes), signs, 1.0, cycles=True)
 
     def _refine(self, x: np.ndarray, b: np.ndarray, transpose: bool) -> np.ndarray:
         """`x` after a step of refinement, if preferring diagonal pivots lost accuracy."""
         assert self.inverse is not None
-        weights, units = self._scales[::-1] if transpose else self._scales
+        weights, units = (self._rows, self._columns)[:: -1 if transpose else 1]
         residual = b - self._product(transpose)(x)
         error = np.abs(weights * residual).max(axis=1)
         if np.any(error > _BACKWARD_ERROR * np.abs(x / units).max(axis=1)):
             return x + self.inverse(residual, transpose)
         return x
 
-    def _iterate(self, b: np.ndarray, transpose: bool, rtol: float) -> np.ndarray | None:
-        """Generalised conjugate residuals, preconditioned by the earlier factors.
+    def _iterate_each(self, b: np.ndarray, transpose: bool, rtol: float) -> Any:
+        x = np.zeros_like(b)
+        for i in np.flatnonzero(b.any(axis=1)):
+            if not np.isfinite(b[i]).all():
+                x[i] = np.nan
+            elif (found := self._iterate(b[i], transpose, rtol)) is not None:
+                x[i] = found
+            else:
+                return None
+        return x
 
-        It gives up as soon as its rate shows that a factorisation would be quicker.
+    def _iterate(self, b: np.ndarray, transpose: bool, rtol: float) -> np.ndarray | None:
+        """Generalised conjugate residuals on earlier factors, or on a hierarchy flexible
+        conjugate gradients (Notay, 2000), whose residual may rise before it falls.
+
+        It gives up as soon as its rate shows that it would not end in time.
         """
-        inverse, weights = self.inverse, self._scales[transpose]
-        if inverse is None or self._spent >= _SOLVES_PER_FACTORISATION:
+        inverse: Any = self.inverse
+        size, weights = (
+            self._precision.dtype.itemsize,
+            self._columns if transpose else self._rows,
+        )
+        if inverse.cycles:
+            floor, most = self.policy.rtol, self.policy.max_steps
+            # The first steps are the slowest, so they get some steps' credit.
+            most, credit = (
+                (most, most / 4) if self.own else (min(most, _MAX_STALE_CYCLES), 4)
+            )
+            tested = lambda direction, image: inverse.rows * direction
+        elif self._spent < _SOLVES_PER_FACTORISATION:
+            floor, most, credit = _RTOL_FLOOR[size], _MAX_ITERATIONS, 2
+            tested = lambda direction, image: weights**2 * image
+        else:
             return None
-        product = self._product(transpose)
-        rtol = max(rtol, _RTOL_FLOOR[self._precision.dtype.itemsize])
+        product, rtol = self._product(transpose), max(rtol, floor)
         unit = np.abs(weights * b).max()
-        x, residual = np.zeros_like(weights * b), weights * b / unit
-        start = _norm(residual)
-        searched: list[tuple[np.ndarray, np.ndarray]] = []
-        for step in range(1, _MAX_ITERATIONS + 1):
+        x, residual = np.zeros_like(b), b / unit
+        start = _norm(weights * residual)
+        searched: Any = collections.deque(maxlen=1 if inverse.cycles else None)
+        for step in range(1, most + 1):
             self._spent += 1
-            direction = inverse(residual / weights, transpose)
-            image = weights * product(direction)
-            for old_direction, old_image in searched:
-                overlap = _dot(old_image, image)
+            direction = inverse(residual, transpose)
+            image = product(direction)
+            for old_direction, old_image, old_test, old_square in searched:
+                overlap = _dot(old_test, image) / old_square
                 direction -= overlap * old_direction
                 image -= overlap * old_image
-            length = _norm(image)
-            searched.append((direction / length, image / length))
-            weight = _dot(image, residual) / length**2
-            x, residual = x + weight * direction, residual - weight * image
-            reduction = _norm(residual) / start
+            test = tested(direction, image)
+            square = _dot(test, image)
+            searched.append((direction, image, test, square))
+            weight = _dot(test, residual) / square
+            x += weight * direction
+            residual -= weight * image
+            reduction = _norm(weights * residual) / start
             if reduction <= rtol:
                 return x * unit
-            # The first steps are the slowest, so they get two more steps' credit.
-            if not reduction <= rtol ** ((step - 2) / _MAX_ITERATIONS):
+            if step > credit and not reduction <= max(rtol, 1e-16) ** (
+                (step - credit) / most
+            ):
                 break
         return None
 

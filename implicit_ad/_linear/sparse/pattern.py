@@ -16,6 +16,8 @@ from ..backend import Operator, map_products
 
 # A row with this many more entries than the rest is cheaper by a transposed product.
 _LONG_ROW = 32
+# Products with more entries than this are made one by one, which saves their memory.
+_MAX_AT_ONCE = 2**20
 
 
 class Pattern:
@@ -23,7 +25,7 @@ class Pattern:
 
     Attributes:
         matrix: The pattern, in sorted compressed rows.
-        given: Whether a user gave it, so that it has to be checked.
+        given: Whether it comes from a user or from their data, so that it is checked.
     """
 
     def __init__(self, matrix: scipy.sparse.csr_array, given: bool, key: bytes) -> None:
@@ -65,6 +67,11 @@ class Pattern:
         return np.repeat(np.arange(self.size, dtype=np.int32), lengths)
 
     @functools.cached_property
+    def diagonal(self) -> np.ndarray:
+        """Which of the entries are on it."""
+        return np.flatnonzero(self.rows == self.matrix.indices)
+
+    @functools.cached_property
     def long_rows(self) -> np.ndarray:
         """Rows, such as an integral constraint, that would each take many colours."""
         lengths = np.diff(self.matrix.indptr)
@@ -79,27 +86,25 @@ class Pattern:
         short = ~np.isin(self.rows, self.long_rows)
         return _colour(self.rows[short], self.matrix.indices[short], self.size)
 
-    @property
+    @functools.cached_property
     def products(self) -> int:
         """The number of rows that `compress` returns."""
         return int(self.colours.max()) + 1 + self.given + len(self.long_rows)
-
-    @functools.cached_property
-    def probe(self) -> np.ndarray:
-        """A fixed random vector, with no small entries."""
-        random = np.random.default_rng(0)
-        signs = random.choice([-1, 1], self.size)
-        return (signs * random.uniform(0.5, 1.5, self.size)).astype(np.float32)
 
     def compress(self, operator: Operator) -> Inexact[Array, "products n"]:
         """The long rows, the sum of the columns of each colour, and last, if the
         pattern was given, the product with `probe`."""
         dtype = operator.like.dtype
-        palette = jnp.arange(int(self.colours.max()) + 1, dtype=np.int32)
-        seeds = (self.colours[None] == palette[:, None]).astype(dtype)
-        if self.given:
-            seeds = jnp.concatenate([seeds, self.probe[None].astype(dtype)])
-        columns = map_products(operator.matvec, seeds)
+        count = int(self.colours.max()) + 1
+
+        def product(colour: Array) -> Array:
+            seed = (self.colours == colour).astype(dtype)
+            if self.given:
+                seed = jnp.where(colour < count, seed, probe(self.size).astype(dtype))
+            return operator.matvec(seed)
+
+        each = map_products if count * self.size <= _MAX_AT_ONCE else jax.lax.map
+        columns = each(product, jnp.arange(count + self.given, dtype=np.int32))
         if not len(self.long_rows):
             return columns
         transpose = jax.linear_transpose(operator.matvec, operator.like)
@@ -113,7 +118,8 @@ class Pattern:
         rows, columns, long = self.rows, self.matrix.indices, self.long_rows
         by_colour = (len(long) + self.colours[columns].astype(np.intp)) * self.size + rows
         by_row = np.searchsorted(long, rows) * self.size + columns
-        return np.where(np.isin(rows, long), by_row, by_colour)
+        sources = np.where(np.isin(rows, long), by_row, by_colour)
+        return sources.astype(np.min_scalar_type(self.products * self.size))
 
     @functools.cached_property
     def narrow_order(self) -> np.ndarray:
@@ -135,6 +141,13 @@ class Pattern:
         return int(np.abs(place[rows] - place[columns]).max() + np.sum(~ordinary))
 
 
+@functools.lru_cache(maxsize=4)
+def probe(n: int) -> np.ndarray:
+    """A fixed random vector, with no small entries."""
+    random = np.random.default_rng(0)
+    return (random.choice([-1, 1], n) * random.uniform(0.5, 1.5, n)).astype(np.float32)
+
+
 @functools.lru_cache(maxsize=8)
 def _shared(pattern: Pattern) -> Pattern:
     """A recent pattern that equals this one, and so need not be coloured again."""
@@ -142,10 +155,13 @@ def _shared(pattern: Pattern) -> Pattern:
 
 
 def _colour(rows: np.ndarray, columns: np.ndarray, n: int) -> np.ndarray:
-    """By diagonals for a full band, and otherwise the first colour that fits."""
-    width = int(np.ptp(columns - rows)) + 1
-    if width <= np.bincount(rows).max():
-        return np.arange(n, dtype=np.int32) % width
+    """In turn, if a short cycle keeps the diagonals apart, as for a stencil. Otherwise each
+    takes the first colour that fits."""
+    offsets = np.flatnonzero(np.bincount(columns - rows + n))
+    longest = int(np.bincount(rows).max())
+    for cycle in range(len(offsets), longest + longest // 2 + 1):
+        if len(set((offsets % cycle).tolist())) == len(offsets):
+            return np.arange(n, dtype=np.int32) % cycle
     where = np.ones(len(rows), bool), (rows, columns)
     by_column = scipy.sparse.csc_array(where, (n, n))
     taken, colours = [0] * n, np.zeros(n, np.int32)

@@ -1,7 +1,9 @@
-"""`SparseLU`, and the backends that stand for it in a program."""
+"""`SparseLU` and `Multigrid`, and the backend that stands for them in a program."""
 
 from __future__ import annotations
 
+import numbers
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -12,13 +14,17 @@ import scipy
 from jaxtyping import Array
 
 from ..._compile.callback import call_host
-from ..._compile.trees import is_tracer
+from ..._compile.trees import is_tracer, when
+from ..._compile.unstable import make_cpu_client
+from ..._core.mistakes import require
 from ..._core.vectors import Flag, Scalar, Vector, all_finite
 from ..backend import ROUGH, Backend, Factors, Matvec, Operator, System
 from . import host
-from .detection import Limit, Undetectable, detect
+from .detection import Limit, Undetectable, detector_for
 from .factorisations import plan_for
+from .mesh import Finder, Mesh
 from .pattern import Pattern
+from .policy import Policy
 
 _DETECTION = Limit(2**27)
 _MAX_COMPRESSED_BYTES = 2 * 2**30
@@ -57,16 +63,62 @@ class SparseLU(eqx.Module):
     sparsity: Pattern | None = eqx.field(static=True)
 
     def __init__(self, sparsity: Any = None) -> None:
-        if not (sparsity is None or isinstance(sparsity, Pattern)):
-            sparsity = Pattern.of(_entries(sparsity), given=True)
-        self.sparsity = sparsity
+        self.sparsity = _given(sparsity)
+
+
+class Multigrid(eqx.Module):
+    """Algebraic multigrid for large elliptic problems, on the host (the `multigrid` extra).
+
+    It gets the Jacobian's entries as `SparseLU` does. A cycle on PyAMG's classical
+    hierarchy preconditions conjugate gradients, and one hierarchy serves the later steps
+    and the derivative for as long as they converge fast. It is for matrices that are
+    definite or nearly so, such as those of diffusion. If it stalls, the solve fails.
+
+    Args:
+        rtol: The residual of a derivative's solve, relative to the right-hand side: by
+            default 1e-10, or 1e-6 in float32. It is a Python number.
+        max_steps: The most cycles in one solve: by default 60.
+        sparsity: As for `SparseLU`.
+
+    Example:
+        ```python
+        solver = iad.Newton(linear_solver=iad.Multigrid())
+        poisson = lambda u, f: jnp.diff(jnp.pad(u, 1), 2) * 1001**2 + f
+        iad.root_find(poisson, jnp.zeros(1000), 1.0, solver=solver)
+        ```
+    """
+
+    rtol: float | None = eqx.field(static=True)
+    max_steps: int | None = eqx.field(static=True)
+    sparsity: Pattern | None = eqx.field(static=True)
+
+    def __init__(
+        self, rtol: Any = None, max_steps: Any = None, sparsity: Any = None
+    ) -> None:
+        require("pyamg", "multigrid")
+        if rtol is not None and (is_tracer(rtol) or np.ndim(rtol) or not rtol >= 0):
+            raise ValueError(
+                f"`rtol` must be a Python number that is not negative: {rtol!r}."
+            )
+        if max_steps is not None and not (
+            isinstance(max_steps, numbers.Integral) and max_steps > 0
+        ):
+            raise ValueError(f"`max_steps` must be a positive integer: {max_steps!r}.")
+        self.rtol = None if rtol is None else float(rtol)
+        self.max_steps, self.sparsity = max_steps, _given(sparsity)
+
+
+def _given(sparsity: Any) -> Pattern | None:
+    if sparsity is None or isinstance(sparsity, Pattern):
+        return sparsity
+    return Pattern.of(_entries(sparsity), given=True)
 
 
 def _entries(sparsity: Any) -> scipy.sparse.coo_array:
     if any(map(is_tracer, jax.tree.leaves(sparsity))):
         raise TypeError(
             "`sparsity` must be known when the solve is traced. Build it with NumPy or "
-            "SciPy, or make the `SparseLU` outside `jit`."
+            "SciPy, or make the solver outside `jit`."
         )
     sparsity = getattr(sparsity, "sparsity", sparsity)
     shape = tuple(sparsity.shape) if hasattr(sparsity, "shape") else np.shape(sparsity)
@@ -85,16 +137,20 @@ def _entries(sparsity: Any) -> scipy.sparse.coo_array:
     return scipy.sparse.coo_array((np.ones(where.shape[1], bool), tuple(where)), shape)
 
 
-def pattern_for(settings: SparseLU, system: System) -> Pattern:
-    """The given or detected pattern, or an error that says why there is none."""
-    pattern, n = settings.sparsity, system.y.size
+def structure_for(
+    sparsity: Pattern | None, system: System, policy: Policy
+) -> Pattern | Mesh:
+    """The given or detected pattern of a solver that the user chose, or else an error."""
+    name, n = "Multigrid" if policy.multigrid else "SparseLU", system.y.size
     try:
-        pattern = pattern or detect(system, _DETECTION)
+        pattern = sparsity or detected(system, _DETECTION, policy)
     except Undetectable as error:
         raise ValueError(
-            f"`SparseLU` cannot detect the sparsity of this function, since {error}. "
-            "Pass the pattern, as `SparseLU(sparsity)`, or use `Krylov()`."
+            f"`{name}` cannot detect the sparsity of this function, since {error}. "
+            f"Pass the pattern, as `{name}(sparsity=...)`, or use `Krylov()`."
         ) from error
+    if isinstance(pattern, Mesh):
+        return pattern
     if pattern.size != n:
         raise ValueError(
             f"`sparsity` is {pattern.size} by {pattern.size}, but there are {n} real "
@@ -103,77 +159,116 @@ def pattern_for(settings: SparseLU, system: System) -> Pattern:
     size = pattern.products * n * system.y.dtype.itemsize
     if size > _MAX_COMPRESSED_BYTES:
         raise ValueError(
-            f"This Jacobian is too dense for `SparseLU`: finding its entries would take "
+            f"This Jacobian is too dense for `{name}`: finding its entries would take "
             f"{size / 1e9:,.1f} GB. Use `Krylov()`."
         )
     return pattern
 
 
+def detected(system: System, limit: Limit, policy: Policy) -> Pattern | Mesh:
+    detector, indices = detector_for(system, limit)
+    if not detector.late:
+        return detector.pattern(indices)
+    if not make_cpu_client:
+        raise Undetectable(
+            "it has traced indices, which this JAX cannot read at run time"
+        )
+    return Mesh.of(Finder(detector, policy), indices)
+
+
 class Sparse(Backend):
-    """`SparseLU`, set up for a system. Its factors are the compressed Jacobian.
+    """A solver on the host, set up for a system. Its factors are the compressed Jacobian.
 
     Attributes:
-        pattern: That of the Jacobian.
+        pattern: That of the Jacobian, unless it depends on a `mesh`.
         zero: From the call that starts the host afresh, which every solve thus follows.
         reuse: Whether old factors precondition a new matrix.
         elsewhere: For an automatic choice, what a program uses that may not call the
-            host. That is known only when it is compiled.
+            host, or whose matrix the host has no method for.
     """
 
-    name = "sparse"
-    pattern: Pattern = eqx.field(static=True)
+    name: str = eqx.field(static=True)  # type: ignore[misc]
+    pattern: Pattern | None = eqx.field(static=True)
+    mesh: Mesh | None
+    policy: Policy = eqx.field(static=True)
     zero: Scalar
     reuse: bool = eqx.field(static=True)
     elsewhere: Backend | None
 
     @classmethod
-    def of(cls, pattern: Pattern, system: System, elsewhere: Backend | None) -> "Sparse":
+    def of(
+        cls, found: Pattern | Mesh, policy: Policy, elsewhere: Backend | None
+    ) -> Sparse:
+        pattern, mesh = (found, None) if isinstance(found, Pattern) else (None, found)
+        cycles = policy.multigrid or (pattern is not None and policy.cycles(pattern))
         # A band is quick to factorise, and a step makes many solves with one matrix.
-        reuse = not (system.stepper or plan_for(pattern).banded)
-        zero = jnp.zeros((), jnp.float32)
+        quick = policy.stepper or (pattern is not None and plan_for(pattern).banded)
+        zero, reuse = jnp.zeros((), jnp.float32), cycles or not quick
         if reuse:
-            zero, _ = call_host(host.Forget(pattern), zero, optional=True)
-        return cls(pattern, zero, reuse, elsewhere, stepper=system.stepper)
+            source = found if isinstance(found, Pattern) else found.finder
+            zero, _ = call_host(host.Forget(source), zero, optional=True)
+        name = "multigrid" if cycles else "sparse"
+        return cls(
+            name, pattern, mesh, policy, zero, reuse, elsewhere, stepper=policy.stepper
+        )
 
     @property
     def direct(self) -> bool:  # type: ignore[override]
         return not self.reuse
 
     def factorise(self, operator: Operator) -> Factors:
-        values = self.pattern.compress(operator)
+        structure: Any = self.mesh or self.pattern
+        values = structure.compress(operator)
         other = None if self.elsewhere is None else self.elsewhere.factorise(operator)
         return Factors((values, other), ~all_finite(values))
 
     def certify(self, factors: Factors) -> Factors:
-        values, test = factors.data[0], host.IsSingular(self.pattern, self.reuse)
-        flag, _ = self._call(test, values, 0, jnp.zeros_like(values[0, :1].real))
-        return Factors(factors.data, factors.singular | (flag[0] == 1))
+        values = factors.data[0]
+        flag, _ = self._call(
+            host.IsSingular, False, values, [0], jnp.zeros_like(values[:1, :1].real)
+        )
+        return Factors(factors.data, factors.singular | (flag[0, 0] == 1))
 
     def solve_at_root(
         self, factors: Factors, matvec: Matvec, test: Vector, b: Vector, transpose: bool
     ) -> tuple[Vector, Vector, Flag]:
         values, other = factors.data
-        solve = host.Solve(self.pattern, self.reuse, transpose)
-        z, _ = self._call(solve, values, ROUGH, test)
-        x, called = self._call(solve, values, 0, b)
-        on_host = lambda: (z, x, all_finite(x))
-        if (backend := self.elsewhere) is None:
-            return on_host()
-        instead = lambda: backend.solve_at_root(other, matvec, test, b, transpose)
-        return jax.lax.cond(called, on_host, instead)
+        (z, x), served = self._call(
+            host.Solve, transpose, values, [ROUGH, 0], jnp.stack([test, b])
+        )
+        instead = lambda backend: backend.solve_at_root(other, matvec, test, b, transpose)
+        return self._or_else((z, x, all_finite(x)), served, instead)
 
     def solve(
         self, factors: Factors, matvec: Matvec, b: Vector, transpose: bool, rtol: Any
     ) -> tuple[Vector, Flag]:
         values, other = factors.data
-        solve = host.Solve(self.pattern, self.reuse, transpose)
-        x, called = self._call(solve, values, 0 if rtol is None else rtol, b)
-        on_host = lambda: (x, all_finite(x))
-        if (backend := self.elsewhere) is None:
-            return on_host()
-        instead = lambda: backend.solve(other, matvec, b, transpose, rtol)
-        return jax.lax.cond(called, on_host, instead)
+        (x,), served = self._call(
+            host.Solve, transpose, values, [0 if rtol is None else rtol], b[None]
+        )
+        instead = lambda backend: backend.solve(other, matvec, b, transpose, rtol)
+        return self._or_else((x, all_finite(x)), served, instead)
 
-    def _call(self, fn: Any, values: Array, rtol: Any, last: Array) -> list[Array]:
-        rtol = jnp.fmax(jnp.asarray(rtol, jnp.float32), self.zero)
-        return call_host(fn, values, rtol, last, optional=self.elsewhere is not None)
+    def _call(
+        self, kind: Any, transpose: bool, values: Array, rtols: list, last: Array
+    ) -> Any:
+        rtol = jnp.fmax(
+            jnp.stack([jnp.asarray(x, jnp.float32) for x in rtols]), self.zero
+        )
+        source, indices = (
+            (self.pattern, [])
+            if self.mesh is None
+            else (self.mesh.finder, self.mesh.indices)
+        )
+        fn = kind(source, self.policy, self.reuse, transpose)
+        return call_host(
+            fn, *indices, values, rtol, last, optional=self.elsewhere is not None
+        )
+
+    def _or_else(self, found: tuple, called: Flag, instead: Callable) -> Any:
+        """What the host `found`, unless it was not `called` or did not have factors to go by."""
+        if self.elsewhere is None:
+            return found
+        if self.pattern is not None and self.policy.factorises(self.pattern):
+            return jax.lax.cond(called, lambda: found, lambda: instead(self.elsewhere))
+        return when(~(called & found[-1]), lambda: instead(self.elsewhere), found)

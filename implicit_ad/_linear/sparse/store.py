@@ -9,17 +9,16 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Any
 
-_MAX_COUNT = 1024
 _MAX_BYTES = 2**29
 _IDLE_SECONDS = 10.0
 
 
 class Store:
-    """The most recently used values, within a count and a size. Losing one costs only
-    time. The newest is kept whatever its size."""
+    """The most recently used values, within a size. Losing one costs only time. The
+    newest is kept whatever its size."""
 
-    def __init__(self, count: int, nbytes: int) -> None:
-        self._limits = count, nbytes
+    def __init__(self, nbytes: int) -> None:
+        self._limit = nbytes
         self._items: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._lock = threading.Lock()
         self.nbytes = 0
@@ -41,8 +40,7 @@ class Store:
             self.last_used = time.monotonic()
             self.nbytes += nbytes - self._items.pop(key, (None, 0))[1]
             self._items[key] = value, nbytes
-            count, most = self._limits
-            while len(self) > 1 and (len(self) > count or self.nbytes > most):
+            while len(self) > 1 and self.nbytes > self._limit:
                 self.nbytes -= self._items.popitem(last=False)[1][1]
 
     def discard(self, unwanted: Callable[[Any], bool]) -> None:
@@ -103,7 +101,7 @@ class Keeper:
                     self._store.discard(lambda _: True)
 
 
-store = Store(_MAX_COUNT, _MAX_BYTES)
+store = Store(_MAX_BYTES)
 keeper = Keeper(store)
 # SciPy raises if a thread ends with objects still to free.
 atexit.register(keeper.release)

@@ -98,7 +98,7 @@ def _backend(linear_solver: Any, conditions: Conditions, y: Vector) -> Backend:
     if not (fits and n <= _MAX_DENSE):
         z, whole = jnp.zeros(n + m, y.dtype), replace(conditions, binding=program.general)
         backend = choose(linear_solver, System(whole.residual, z, Layout.of(z)))
-        if backend.name == "sparse" or not fits:
+        if backend.name in ("multigrid", "sparse") or not fits:
             return backend
     z = jnp.zeros(n + min(n, m), y.dtype)
     inner = dense_backend(System(lambda z: z, z, Layout.of(z)))

@@ -1,0 +1,53 @@
+"""Which of the host's methods a pattern gets. `benchmarks/thresholds.py` times them."""
+
+import dataclasses
+
+from .multigrid import has_pyamg
+from .pattern import Pattern
+
+# A sparse Jacobian takes few products to find.
+MAX_PRODUCTS = 64
+# Its factors have a dense block as large as the separator, and multigrid has none.
+_MAX_FACTORISED, _MAX_SEPARATOR, _MIN_MULTIGRID_SEPARATOR = 300_000, 1500, 300
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """The user's choice of a method or, if it is `automatic`, ours for each pattern.
+
+    Attributes:
+        stepper: The matrix changes at every step, and serves many solves.
+        multigrid: The user chose it.
+        rtol: The tightest of its solves, which take at most `max_steps` cycles.
+    """
+
+    stepper: bool
+    automatic: bool
+    multigrid: bool
+    rtol: float
+    max_steps: int
+
+    def factorises(self, pattern: Pattern) -> bool:
+        if not self.automatic:
+            return not self.multigrid
+        return pattern.size <= _MAX_FACTORISED and pattern.separator <= _MAX_SEPARATOR
+
+    def suits_multigrid(self, pattern: Pattern) -> bool:
+        if not self.automatic:
+            return self.multigrid
+        return not self.stepper and pattern.separator >= _MIN_MULTIGRID_SEPARATOR
+
+    def cycles(self, pattern: Pattern) -> bool:
+        """Whether multigrid comes first."""
+        return self.suits_multigrid(pattern) and has_pyamg()
+
+    def takes(self, pattern: Pattern) -> bool:
+        """Whether it has a method that is worth the call of the host."""
+        if not self.automatic:
+            return True
+        return is_sparse(pattern) and (self.factorises(pattern) or self.cycles(pattern))
+
+
+def is_sparse(pattern: Pattern) -> bool:
+    few = pattern.matrix.nnz <= MAX_PRODUCTS * pattern.size
+    return few and pattern.products <= MAX_PRODUCTS
