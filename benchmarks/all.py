@@ -1,6 +1,8 @@
 """Every workload, each in a process of its own. The manual quotes the final table.
 
-python benchmarks/all.py
+python benchmarks/all.py [device]
+
+With `device`, only those that gain from an accelerator.
 """
 
 import json
@@ -25,6 +27,8 @@ WORKLOADS = [
     "quadratic.py",
     "pde.py bratu",
     "pde.py contrast",
+    "multigrid.py 1000 2",
+    "multigrid.py 100 3",
     "heat.py",
     "torch_overhead.py",
     "torch_training.py",
@@ -41,16 +45,24 @@ WORKLOADS = [
     "multistart.py",
     "hock_schittkowski.py",
 ]
+FOR_A_DEVICE = [
+    "stiff_batch.py",
+    "work_precision.py",
+    "roots.py",
+    "equilibrium.py layer",
+    "pde.py bratu",
+    "torch_training.py",
+]
 
 
-def main():
+def main(workloads):
     failed = []
     with tempfile.NamedTemporaryFile("r") as rows:
         options = {
             "cwd": pathlib.Path(__file__).parent,
             "env": os.environ | {ROWS: rows.name},
         }
-        for workload in WORKLOADS:
+        for workload in workloads:
             print(f"\n## {workload}\n", flush=True)
             if subprocess.run([sys.executable, *workload.split()], **options).returncode:
                 failed.append(workload)
@@ -61,4 +73,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(FOR_A_DEVICE if sys.argv[1:] == ["device"] else WORKLOADS)

@@ -118,14 +118,15 @@ def step(model, solve, **tolerances):
     def run():
         loss = model.loss(lambda *problem: solve(*problem, **given))
         gradients = torch.autograd.grad(loss, list(model.parameters()))
-        return nn.utils.parameters_to_vector(gradients).numpy()
+        return nn.utils.parameters_to_vector(gradients).cpu().numpy()
 
     return run
 
 
 def race(name):
     torch.manual_seed(0)
-    model, tight = MODELS[name](), 1e-7 if name == "block" else 1e-10
+    model = MODELS[name]().to(torch.accelerator.current_accelerator(True) or "cpu")
+    tight = 1e-7 if name == "block" else 1e-10
     exact = step(
         copy.deepcopy(model).double(), torchdiffeq.odeint, rtol=tight, atol=tight
     )

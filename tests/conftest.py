@@ -10,8 +10,9 @@ collect_garbage_rarely()
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
-        pytest.skip("needs a GPU")
+    wanted = jax.default_backend() != "cpu" or item.config.option.markexpr == "device"
+    if item.get_closest_marker("device") and not wanted:
+        pytest.skip("is for an accelerator")
 
 
 @pytest.fixture(autouse=True, scope="module")

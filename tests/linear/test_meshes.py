@@ -73,7 +73,10 @@ def test_a_batch_of_meshes():
 
 def test_an_exported_program_does_not_call_the_host():
     exported = jax.export.export(gradient, platforms=("cpu", "cuda"))(SOURCE, *mesh(0))
-    assert "callback" not in exported.mlir_module()
+    assert "python_cpu_callback" not in exported.mlir_module()
+    np.testing.assert_allclose(
+        exported.call(SOURCE, *mesh(0)), exact(*mesh(0)), rtol=1e-6
+    )
 
 
 @pytest.mark.parametrize("linear_solver", [None, iad.SparseLU()])

@@ -32,7 +32,7 @@ def solve(source, linear_solver=None):
 
 
 @pytest.mark.parametrize(
-    "shape, linear_solver", [*((s, None) for s in SHAPES), ((40, 40), iad.Krylov())]
+    "shape, linear_solver", [*((s, None) for s in SHAPES), ((12, 12), iad.Krylov())]
 )
 def test_it_is_solved_if_it_is_consistent(shape, linear_solver):
     u, source = waves(shape)

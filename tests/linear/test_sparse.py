@@ -107,6 +107,18 @@ def test_one_factorisation_serves_the_solve_and_the_gradient(factorised):
     assert both(4.0)[0] == gradient
 
 
+def test_a_batch_of_any_size_keeps_a_factorisation_for_each_member(factorised):
+    line = laplacian_matrix(12).toarray()
+    solver, scales = iad.SparseLU(line), np.linspace(1, 2, 1025)
+    fn = lambda y, k: k * laplacian(y) - 1
+    first = lambda k: derivative_only(
+        fn, np.linalg.solve(line, np.ones(12)) / k, k, solver
+    )[0]
+    gradient = jax.jit(jax.vmap(jax.grad(first)))(scales)
+    np.testing.assert_allclose(gradient, -6 / scales**2, rtol=1e-10)
+    assert len(factorised) == len(scales)
+
+
 def test_many_right_hand_sides_share_a_factorisation(factorised):
     solution = lambda p: derivative_only(lambda y, p: laplacian(y) - p, 0 * p, p, GRID)
     jacobian = jax.jit(jax.jacfwd(solution))(jnp.zeros((M, M))).reshape(M * M, M * M)

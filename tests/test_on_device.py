@@ -1,17 +1,21 @@
+"""For whatever device there is. On a CPU they run only when asked for, by `-m device`."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 
 import implicit_ad as iad
 from tests.linear.problems import laplacian, laplacian_matrix, root
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.device
 TOLERANCES = [(np.float32, 2e-3), (np.float64, 1e-6)]
+CPU = jax.default_backend() == "cpu"
 
 
-def assert_on_gpu(x):
-    assert {device.platform for device in x.devices()} == {"gpu"}
+def assert_on_device(x):
+    assert {device.platform for device in x.devices()} == {jax.default_backend()}
 
 
 @pytest.mark.parametrize("dtype, rtol", TOLERANCES)
@@ -22,11 +26,11 @@ def test_a_batch_of_roots_and_its_gradient(n, dtype, rtol):
 
     def mean(p):
         sol = iad.root_find(fn, jnp.ones(n, dtype), p)
-        assert sol.stats["linear_solver"] != "sparse"
+        assert CPU or sol.stats["linear_solver"] not in ("multigrid", "sparse")
         return sol.value.mean()
 
     value, gradient = jax.jit(jax.vmap(jax.value_and_grad(mean)))(jnp.full(4, 10, dtype))
-    assert_on_gpu(gradient)
+    assert_on_device(gradient)
     np.testing.assert_allclose(value, 2, rtol=rtol)
     np.testing.assert_allclose(gradient, 1 / 13, rtol=rtol)
 
@@ -40,7 +44,7 @@ def test_an_ode_and_its_gradient(stepper, dtype, rtol):
         -1, 0
     ]
     gradient = jax.grad(end)(jnp.array(2, dtype))
-    assert_on_gpu(gradient)
+    assert_on_device(gradient)
     np.testing.assert_allclose(gradient, -np.exp(-2), rtol=rtol)
 
 
@@ -48,5 +52,24 @@ def test_a_given_sparse_solver_calls_the_host():
     solver = iad.SparseLU(laplacian_matrix(50))
     fn = lambda u, p: laplacian(u) * 51**2 - p
     gradient = jax.grad(lambda p: root(fn, jnp.zeros(50), p, solver).value.mean())(1.0)
-    assert_on_gpu(gradient)
+    assert_on_device(gradient)
     np.testing.assert_allclose(gradient, 52 / (12 * 51), rtol=1e-9)
+
+
+def test_a_float32_network_keeps_its_accuracy():
+    w = np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32) / 8
+    solver, ones = iad.Tsit5(1e-5, 1e-6), np.ones((64, 64), np.float32)
+    field = lambda t, y, k: k * y @ w
+    end = lambda k: iad.odeint(field, ones, [0, 1], k, solver=solver).value[-1, 0]
+    exact = ones[0] @ w.astype(float) @ scipy.linalg.expm(w.astype(float))
+    np.testing.assert_allclose(jax.jacfwd(end)(np.float32(1)), exact, atol=5e-5)
+
+
+@pytest.mark.parametrize("dtype, rtol", TOLERANCES)
+def test_a_batch_of_projections_on_the_simplex(dtype, rtol):
+    options = {"bounds": (0, np.inf), "equalities": lambda y, _: y.sum() - 1}
+    distance = lambda y, p: jnp.sum((y - p) ** 2)
+    first = lambda p: iad.minimise(distance, jnp.ones(3, dtype), p, **options).value[0]
+    gradient = jax.vmap(jax.grad(first))(jnp.tile(jnp.array([1, 0.8, -1], dtype), (4, 1)))
+    assert_on_device(gradient)
+    np.testing.assert_allclose(gradient, [[0.5, -0.5, 0]] * 4, atol=rtol)
