@@ -110,8 +110,8 @@ def call_host(fn: Callable, *arrays: Array, optional: bool) -> list[Array]:
 
 
 def members(arrays: Sequence[np.ndarray], depth: int) -> Iterator[tuple[list, tuple]]:
-    """On the host, under `depth` levels of `vmap`: each member's own `arrays`, and the part
-    of the batch that shares them."""
+    """On the host, under `depth` levels of `vmap`: each member's own `arrays`, and the
+    part of the batch that shares them."""
     shape = np.broadcast_shapes(*(x.shape[:depth] for x in arrays))
     for index in np.ndindex(*shape):
         own = lambda x, index=index: x[tuple(map(operator.mod, index, x.shape))]

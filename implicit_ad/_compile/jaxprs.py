@@ -1,7 +1,8 @@
 """Reading, comparing and rewriting jaxprs."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -15,21 +16,25 @@ from .unstable import ClosedJaxpr, Jaxpr, Literal
 _CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
 # A rule may call its own function, so rules are followed only to this order.
 _RULE_ORDER = 2
+_CODE: Any = Jaxpr, ClosedJaxpr, tuple, list
+# Each level of a nested program looks through all those below it, several times.
+_flattened = weakref.WeakKeyDictionary[Any, tuple]()
 
 
-def equations(x: Any) -> Iterator[Any]:
+def equations(x: Any) -> Sequence[Any]:
     """Every equation of a jaxpr, and of the jaxprs within it."""
-    if isinstance(x, Jaxpr | ClosedJaxpr):
-        for eqn in x.eqns:
-            yield eqn
-            yield from equations(list(eqn.params.values()))
-    elif isinstance(x, tuple | list):
-        for item in x:
-            yield from equations(item)
+    if isinstance(x, (tuple, list)):
+        return [eqn for item in x if isinstance(item, _CODE) for eqn in equations(item)]
+    if not isinstance(x, _CODE):
+        return ()
+    if x not in _flattened:
+        within = lambda eqn: equations([*eqn.params.values()]) if eqn.params else ()
+        _flattened[x] = tuple(part for eqn in x.eqns for part in (eqn, *within(eqn)))
+    return _flattened[x]
 
 
 def has_code(x: Any) -> bool:
-    return any(True for _ in equations(x))
+    return bool(equations(x))
 
 
 def rewrite(jaxpr: Jaxpr, rule: Callable[[Any], Any]) -> Jaxpr:

@@ -122,7 +122,7 @@ def _as_one_equation(jaxpr: Jaxpr, eqns: list, wanted: set[int]) -> list:
     inputs = [v for key, v in read.items() if key not in made]
     outputs = [v for key, v in made.items() if key in wanted]
     body = with_inputs(jaxpr, inputs, eqns, outputs)
-    short = sum(1 for _ in equations(body)) < _MIN_OPERATIONS
+    short = len(equations(body)) < _MIN_OPERATIONS
     if short or not (outputs and any(v.aval.size for v in inputs)):
         return eqns
     run = as_kernel(lambda *xs: eval_jaxpr(body, (), *xs), [v.aval for v in outputs])

@@ -55,7 +55,7 @@ def _device_bytes() -> float:
 
 
 def _host_bytes() -> float:
-    """The least of the machine's memory and the caps on this process and its container."""
+    """The machine's memory, or a lower cap on this process or its container."""
     if os.name != "posix":
         return math.inf
     import resource

@@ -97,7 +97,7 @@ def _goes_in_turn(job: Job, schedule: Schedule, inputs: Sequence, fits: bool) ->
         return False
     if fits:
         return True
-    parts = list(equations(job.jaxpr))
+    parts = equations(job.jaxpr)
     names = {eqn.primitive.name for eqn in parts}
     shared = [x for i, x in enumerate(inputs) if not any(own[i] for own in job.levels)]
     matrices = any(x.ndim > 1 and x.size > _SHARED_MATRIX for x in shared)

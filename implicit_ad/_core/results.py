@@ -59,7 +59,7 @@ class Code(enum.IntEnum):
     singular_derivative = (
         "The derivative does not exist: the Jacobian is singular or not finite at the "
         "solution, so the solution is not locally unique and smooth. Remove redundant "
-        "unknowns or equations, or regularise. If the level is free, as with pure Neumann "
+        "unknowns or equations, or regularise. If the level is free, as with Neumann "
         "conditions or a floating network, pin one unknown in place of its equation: "
         "`residual.at[0].set(y[0])`. For dynamics with conserved quantities, use "
         "`steady_state`."

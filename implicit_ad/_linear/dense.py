@@ -114,7 +114,7 @@ class DenseLU(Equilibrated):
 
 
 def _lu(matrix: Matrix) -> tuple[Matrix, Array]:
-    library = lambda matrix: tuple(jax.lax.linalg.lu(matrix)[::2])
+    library: Any = lambda matrix: tuple(jax.lax.linalg.lu(matrix)[::2])
     if jnp.finfo(matrix.dtype).bits == 32:
         return library(matrix)
     return jax.lax.platform_dependent(matrix, tpu=_plain_lu, default=library)

@@ -32,7 +32,8 @@ def follow(problem: Complementarity, y0: Vector, most: int) -> tuple[Vector, Cou
     """The end of the path or else `y0`, and the steps taken, which are at `most` so
     many."""
     box: Any = problem.box
-    backend, weights, eps = problem.backend, problem.weights, problem.layout.eps
+    weights: Any = problem.weights
+    backend, eps = problem.backend, problem.layout.eps
     free, signs = box.lower < box.upper, jnp.array([[1], [-1]], y0.dtype)
     bounds = jnp.stack([box.lower, box.upper])
     present = jnp.isfinite(bounds) & free[None]
@@ -41,8 +42,8 @@ def follow(problem: Complementarity, y0: Vector, most: int) -> tuple[Vector, Cou
     # A distance that has rounded to zero is taken for one rounding error.
     least = eps * jnp.abs(bounds) + jnp.finfo(y0.dtype).tiny ** 0.5
     room = lambda y: jnp.where(present, jnp.maximum(signs * (y[None] - bounds), least), 1)
-    sizes = lambda y: jnp.maximum(problem.accuracy.at(y).size, first)
     first = jnp.broadcast_to(problem.accuracy.at(box.clip(y0)).size, y0.shape)
+    sizes = lambda y: jnp.maximum(problem.accuracy.at(y).size, first)
 
     def step(state: _State) -> _State:
         y, slacks = state.y, room(state.y)
@@ -77,8 +78,8 @@ def follow(problem: Complementarity, y0: Vector, most: int) -> tuple[Vector, Cou
         (length,) = maxima(dy / sizes(y))
         arrived = (length <= eps**0.5) & (fraction > 0.5)
         moved = box.clip(y + fraction * dy), z + fraction * dz
-        moved = select(length < jnp.inf, moved, (y, z))
-        return _State(*moved, state.steps + 1, ~arrived & (length < jnp.inf), arrived)
+        y, z = select(length < jnp.inf, moved, (y, z))
+        return _State(y, z, state.steps + 1, ~arrived & (length < jnp.inf), arrived)
 
     push = _PUSH * jnp.minimum(first, box.upper - box.lower)
     y = jnp.clip(y0, box.lower + push, box.upper - push)
@@ -89,4 +90,4 @@ def follow(problem: Complementarity, y0: Vector, most: int) -> tuple[Vector, Cou
     end = jax.lax.while_loop(going, step, start)
     ends = jnp.stack([end.y, box.clip(y0)])
     there, here = jax.lax.map(problem.merit, ends)
-    return jnp.where(end.arrived | (there < here), *ends), end.steps
+    return jnp.where(end.arrived | (there < here), ends[0], ends[1]), end.steps

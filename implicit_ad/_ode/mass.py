@@ -6,7 +6,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from .._compile.context import portable
+from .._compile.context import full_precision, portable
 from .._compile.trees import is_tracer, stop_gradient
 from .._core.layout import Layout
 from .._core.vectors import Flag, Vector, matmul, nonzero_or_one
@@ -75,18 +75,19 @@ def constraint_projector(mass: Array) -> Array:
     tolerance = _RANK_TOLERANCE * len(mass) * jnp.finfo(mass.dtype).eps
     if portable.value:
         return _complement_by_gram_schmidt(scaled, tolerance)
-    reached = jnp.matmul(
-        scaled, jnp.linalg.pinv(scaled, rtol=tolerance), precision="highest"
-    )
+    with full_precision():
+        inverse = jnp.linalg.pinv(scaled, rtol=tolerance)
+    reached = matmul(scaled, inverse)
     projector = jnp.eye(len(mass), dtype=mass.dtype) - reached
     return jnp.where(jnp.trace(projector) < 0.5, 0, projector)
 
 
 def _complement_by_gram_schmidt(matrix: Array, tolerance: float) -> Array:
     def remove_largest_column(_: int, projector: Array) -> Array:
-        rest = projector @ matrix
+        rest = matmul(projector, matrix)
         column = rest[:, jnp.argmax((rest**2).sum(axis=0))]
-        squared = jnp.where(column @ column > tolerance**2, column @ column, jnp.inf)
+        squared = matmul(column, column)
+        squared = jnp.where(squared > tolerance**2, squared, jnp.inf)
         return projector - jnp.outer(column, column) / squared
 
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)

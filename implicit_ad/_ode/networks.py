@@ -66,7 +66,8 @@ def network_arrays(program: Program, trained: Collection[int]) -> set[int]:
     count = len(program.jaxpr.invars) - 1
     inputs = [_Value(frozenset({i} & set(trained))) for i in range(count)]
     interpret(program.jaxpr, [*inputs, _Value(moves=True)], apply, lambda _: _Value())
-    wide = {i for i in affine if program.jaxpr.invars[i].aval.size ** 2 > LARGE}
+    types: list = [v.aval for v in program.jaxpr.invars]
+    wide = {i for i in affine if types[i].size ** 2 > LARGE}
     return found | wide if found else found
 
 

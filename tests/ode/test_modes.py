@@ -171,10 +171,10 @@ def test_a_gradient_exports_for_accelerators(options, dtype):
     assert "callback" not in exported.mlir_module()
 
 
-@pytest.mark.gpu
-def test_a_stiff_gradient_runs_on_a_gpu():
+@pytest.mark.device
+def test_a_stiff_gradient_runs_on_the_device():
     gradient = jax.grad(quadratic_decay)(2.0)
-    assert gradient.device.platform == "gpu"
+    assert gradient.device.platform == jax.default_backend()
     np.testing.assert_allclose(gradient, jax.grad(exact)(2.0), rtol=1e-6)
 
 

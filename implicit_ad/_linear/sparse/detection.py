@@ -61,7 +61,7 @@ class Detector:
     """The pattern of a function's Jacobian at any point, with any coefficients.
 
     Attributes:
-        tangent: The jaxpr of its product, from the function's arrays, a point and a vector.
+        tangent: The jaxpr of its product, from its arrays, a point and a vector.
         read: Which of those arrays are indices that the pattern depends on.
         late: They are traced, so the pattern is found when the program runs.
     """

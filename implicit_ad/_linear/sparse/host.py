@@ -36,8 +36,8 @@ class Forget:
 
 @dataclasses.dataclass(frozen=True)
 class Solve:
-    """Solves for each row of `b` to its own `rtol`, with each matrix of a batch. A failure
-    is NaN.
+    """Solves for each row of `b` to its own `rtol`, with each matrix of a batch. A
+    failure is NaN.
 
     Attributes:
         source: The pattern of the matrices, or what finds it.

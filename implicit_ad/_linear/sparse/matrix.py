@@ -1,4 +1,4 @@
-"""One sparse matrix on the host, solved by factors or a hierarchy: its own, or another's."""
+"""A sparse matrix on the host, solved by factors or a hierarchy, perhaps another's."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ class Matrix:
         return np.where(b.any(axis=1, keepdims=True), np.nan, b)
 
     def is_singular(self) -> bool:
-        """Whether the scaled matrix is known to be within its rounding of a singular one."""
+        """Whether the scaled matrix is known to be singular, to within its rounding."""
         if not self.usable:
             return not self.finite
         rows, columns, eps = self._rows, self._columns, self._precision.eps
@@ -191,7 +191,7 @@ class Matrix:
         scaled = self._entries * (rows[pattern.rows] * columns[pattern.matrix.indices])
         lu = self.plan.factorise(scaled)
         if lu is None and not self.policy.stepper:
-            # One rounding error makes an exactly singular matrix one that can be examined.
+            # One rounding error lets an exactly singular matrix be examined.
             scaled[pattern.diagonal] += np.finfo(float).eps / 2
             lu = self.plan.factorise(scaled)
         return None if lu is None else Inverse(lu, rows, columns)

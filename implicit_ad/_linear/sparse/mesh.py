@@ -60,7 +60,7 @@ class Finder:
 
 @functools.cache
 def _device() -> Any:
-    """Detection runs JAX operations, which must not wait for the calling program's threads."""
+    """Detection runs JAX operations, which must not wait for the caller's threads."""
     return make_cpu_client(asynchronous=False).local_devices()[0]
 
 

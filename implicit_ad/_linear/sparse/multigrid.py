@@ -1,4 +1,4 @@
-"""A V-cycle on PyAMG's classical hierarchy (Ruge and Stüben, 1987), in place of factors."""
+"""A V-cycle on PyAMG's classical hierarchy (Ruge and Stüben, 1987)."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def has_pyamg() -> bool:
 
 
 def _inverse(matrix: np.ndarray) -> np.ndarray:
-    """It is finite even if the matrix is singular, and then magnifies the null vectors."""
+    """For a singular matrix it is still finite, and magnifies the null vectors."""
     sizes = np.abs(matrix).max(axis=1, keepdims=True)
     sizes[sizes == 0] = 1
     u, values, v = np.linalg.svd(matrix / sizes)

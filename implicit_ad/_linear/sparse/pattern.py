@@ -155,8 +155,8 @@ def _shared(pattern: Pattern) -> Pattern:
 
 
 def _colour(rows: np.ndarray, columns: np.ndarray, n: int) -> np.ndarray:
-    """In turn, if a short cycle keeps the diagonals apart, as for a stencil. Otherwise each
-    takes the first colour that fits."""
+    """In turn, if a short cycle keeps the diagonals apart, as for a stencil. Otherwise
+    each takes the first colour that fits."""
     offsets = np.flatnonzero(np.bincount(columns - rows + n))
     longest = int(np.bincount(rows).max())
     for cycle in range(len(offsets), longest + longest // 2 + 1):

@@ -67,7 +67,7 @@ class SparseLU(eqx.Module):
 
 
 class Multigrid(eqx.Module):
-    """Algebraic multigrid for large elliptic problems, on the host (the `multigrid` extra).
+    """Algebraic multigrid on the host, for elliptic problems (the `multigrid` extra).
 
     It gets the Jacobian's entries as `SparseLU` does. A cycle on PyAMG's classical
     hierarchy preconditions conjugate gradients, and one hierarchy serves the later steps
@@ -100,9 +100,8 @@ class Multigrid(eqx.Module):
             raise ValueError(
                 f"`rtol` must be a Python number that is not negative: {rtol!r}."
             )
-        if max_steps is not None and not (
-            isinstance(max_steps, numbers.Integral) and max_steps > 0
-        ):
+        whole = isinstance(max_steps, numbers.Integral)
+        if max_steps is not None and not (whole and max_steps > 0):
             raise ValueError(f"`max_steps` must be a positive integer: {max_steps!r}.")
         self.rtol = None if rtol is None else float(rtol)
         self.max_steps, self.sparsity = max_steps, _given(sparsity)
@@ -266,7 +265,7 @@ class Sparse(Backend):
         )
 
     def _or_else(self, found: tuple, called: Flag, instead: Callable) -> Any:
-        """What the host `found`, unless it was not `called` or did not have factors to go by."""
+        """What the host `found`, unless it was not `called` or had no factors."""
         if self.elsewhere is None:
             return found
         if self.pattern is not None and self.policy.factorises(self.pattern):

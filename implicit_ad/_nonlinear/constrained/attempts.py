@@ -20,7 +20,7 @@ _RESTORED = 1e-4
 
 
 class Attempt(NamedTuple):
-    """`count` have gone before it, and it is `fresh` until its first evaluation.
+    """Its `number` counts from zero, and it is `fresh` until its first evaluation.
 
     Attributes:
         typical: The least size of each unknown.
@@ -30,7 +30,7 @@ class Attempt(NamedTuple):
         code: The result, if it is `done`.
     """
 
-    count: Count
+    number: Count
     fresh: Flag
     restoring: Flag
     typical: Vector
@@ -80,9 +80,8 @@ class Best(NamedTuple):
     @classmethod
     def start(cls, y: Vector, units: Units) -> "Best":
         rows, never = jnp.zeros_like(units.rows), jnp.full_like(units.objective, jnp.inf)
-        return cls(
-            y, rows, rows > 0, jnp.zeros_like(y), units, *[never] * 3, jnp.int32(-1)
-        )
+        zero = jnp.zeros_like(y)
+        return cls(y, rows, rows > 0, zero, units, never, never, never, jnp.int32(-1))
 
     @classmethod
     def at(
@@ -129,7 +128,7 @@ def begin(attempt: Attempt, at: Expansion) -> Attempt:
     rows = jnp.where(rows > 0, rows, jnp.where(at.values == 0, 1, jnp.abs(at.values)))
     gradient = jnp.where(jnp.isfinite(at.gradient), at.gradient, 0)
     new = attempt._replace(typical=typical, gradient=gradient, rows=rows)
-    attempt = select(attempt.count == 0, new, attempt)
+    attempt = select(attempt.number == 0, new, attempt)
     return attempt._replace(violation=maxima(at.violations / attempt.rows)[0])
 
 
@@ -150,7 +149,7 @@ def after(
     here = here._replace(objective=objective, violation=jnp.where(outside, violation, 0))
     here = here._replace(worst=worst)
 
-    opening = attempt.fresh & (attempt.count == 0)
+    opening = attempt.fresh & (attempt.number == 0)
     bad_rows = opening & jnp.isfinite(at.y).all() & ~jnp.isfinite(at.values).all()
     bad_start = opening & ~(jnp.isfinite(at.objective) & jnp.isfinite(at.y).all())
     solved, refuted = (
@@ -169,7 +168,7 @@ def after(
     refuted &= best.violation > 0
     best = select(solved | better | bad_rows | (refuted & program.linear), here, best)
     known = (attempt.code == Code.infeasible) & (best.violation > 0)
-    last = ends & (attempt.count + 1 >= _MAX_ATTEMPTS)
+    last = ends & (attempt.number + 1 >= _MAX_ATTEMPTS)
     code = first_failure(
         (bad_rows, Code.nonfinite_constraint),
         (bad_start, Code.nonfinite_start),
@@ -184,17 +183,17 @@ def after(
 
     restores = ~restoring & outside & ~end.saddle & jnp.isfinite(here.units.rows).all()
     restores &= here.residual_norm < jnp.inf
-    jitter = _ASIDE * noise(y0, attempt.count)
-    elsewhere = y0 + jitter * attempt.typical * 2.0 ** attempt.count.astype(y0.dtype)
+    jitter = _ASIDE * noise(y0, attempt.number)
+    elsewhere = y0 + jitter * attempt.typical * 2.0 ** attempt.number.astype(y0.dtype)
     y = jnp.where(restores | restored, jnp.where(end.away, y0, at.y), elsewhere)
     y = jnp.where(end.saddle & ~restored, at.y + jitter * here.units.sizes, y)
     restoring = jnp.where(
         ends, restores | (restoring & end.saddle & ~restored), restoring
     )
-    count = attempt.count + jnp.int32(ends)
+    number = attempt.number + jnp.int32(ends)
     flags = {"fresh": ends, "restoring": restoring, "code": code, "done": done}
     return (
-        attempt._replace(count=count, **flags),
+        attempt._replace(number=number, **flags),
         best,
         _inside(program, y, attempt.typical),
     )

@@ -55,9 +55,9 @@ def solve_constrained(kind: Any, fn: Any, y0: PyTree, args: Any, given: Any) -> 
         program = replace(
             program, problem=replace(program.problem, box=Box.of((None, None), layout))
         )
-    conditions = Conditions(
-        program.problem.fn, accuracy, None, None, layout, program=program
-    )
+    unset: Any = None  # The backend is chosen from the conditions.
+    fn = program.problem.fn
+    conditions = Conditions(fn, accuracy, None, unset, layout, program=program)
     backend = derivative = _backend(solver.linear_solver, conditions, y)
     if adjoint.linear_solver is not None:
         derivative = _backend(adjoint.linear_solver, conditions, y)
@@ -133,9 +133,8 @@ def _iterate(inputs: tuple, settings: tuple) -> tuple:
             _, outcome = stage((y, unsound != 0), None)
             return outcome, outcome[0], jnp.array(True)
         # One place in the program serves the solution and the smoothed point.
-        _, both = jax.lax.scan(
-            stage, (y, unsound != 0), jnp.stack([0 * smoothing, smoothing])
-        )
+        targets = jnp.stack([0 * smoothing, smoothing])
+        both: Any = jax.lax.scan(stage, (y, unsound != 0), targets)[1]
         outcome, (centre, code, *_) = (
             jax.tree.map(lambda x, i=i: x[i], both) for i in (0, 1)
         )

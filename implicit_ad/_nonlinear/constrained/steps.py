@@ -68,11 +68,12 @@ class Stepper:
             )
         else:
             found, rough = accurate(), jnp.array(False)
-        y, _, multipliers = found[1]
+        affine, centred, mu = found
+        y, _, multipliers = centred
         convex = (
             shift == least if backend.dense else system.curves_up(shift, y, multipliers)
         )
-        return Steps(*found, shift, convex, rough)
+        return Steps(affine, centred, mu, shift, convex, rough)
 
     def arrives(self, steps: Steps) -> Flag:
         """Whether the centred step, converging quadratically, ends within the

@@ -14,7 +14,7 @@ from ..._core.layout import Layout
 from ..._core.results import Code, first_failure
 from ..._core.solution import Solution
 from ..._core.tolerance import Tolerance
-from ..._core.vectors import Flag, Scalar, Vector, max_norm, nonzero_or_one, rms
+from ..._core.vectors import Flag, Scalar, Vector, matmul, max_norm, nonzero_or_one, rms
 from ..controller import Controller
 from ..equation import Equation
 from ..loop import integrate
@@ -221,7 +221,7 @@ class _Backward(Derivatives):
         )
         y0 = jnp.where(knot.known, knot.y, y0)
         rate = dataclasses.replace(field.rate, window=window).field
-        times_bar = -a0 @ rate(knot.t, y0), a1 @ rate(later, y1)
+        times_bar = -matmul(a0, rate(knot.t, y0)), matmul(a1, rate(later, y1))
         return (y0, a0 + knot.impulse, g0, code), times_bar
 
     def _piece_problem(

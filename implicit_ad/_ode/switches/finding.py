@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._compile.jaxprs import equations, fingerprint
+from ..._compile.jaxprs import equations, fingerprint, has_code
 from ..._compile.tracing import Program
 from ..._compile.unstable import Literal
 from .continuity import Value, is_continuous
@@ -88,7 +88,7 @@ class _Graph:
         if code:
             return self.call(code[0], inputs, (*path, 0))
         constant = kind is not None and not (kind.continuous or name == "rem")
-        holds_code = any(equations([*eqn.params.values()]))
+        holds_code = has_code([*eqn.params.values()])
         key = id(eqn) if holds_code else fingerprint(list(eqn.params.items()))
         outputs = [
             self._node(name, tuple(inputs), eqn.params, is_smooth, (key, k))

@@ -81,7 +81,8 @@ def solve(exported: Export, /, *args: Any, **kwargs: Any) -> Any:
     while True:
         before = [len(c.captured) + len(c.pinned) for c in closures]
         try:
-            result = call(exported, *treedef.unflatten(map(_crossing, leaves)), hooks)
+            args, kwargs = jax.tree.unflatten(treedef, map(_crossing, leaves))
+            result = call(exported, args, kwargs, hooks)
         except Incomplete:
             if before == [len(c.captured) + len(c.pinned) for c in closures]:
                 raise

@@ -35,7 +35,7 @@ def in_jax(
     field = prepare(func, (start, y0), like_state, compiled)
 
     def crossing(fn: Any, source: str = "", *index: Tensor) -> Function:
-        finish = lambda y, *inputs: like_state(y, *inputs[-2:], source) if source else y
+        finish = lambda y, *xs: like_state(y, xs[-2], xs[-1], source) if source else y
         return prepare(fn, (*index, start, y0), finish, compiled, (args,))
 
     if options.get("on_jump") is not None:

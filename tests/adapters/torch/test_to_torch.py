@@ -303,7 +303,8 @@ def test_a_tensor_is_exported_with_its_own_card_current(monkeypatch):
     assert _tensors.to_jax(tensor, True) == [tensor.device] and not current
 
 
-@pytest.mark.gpu
+@pytest.mark.device
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_device_arrays_cross_without_a_copy_and_results_stay_on_the_device():
     exchange_without_a_copy("cuda")
     x = X.cuda().requires_grad_()

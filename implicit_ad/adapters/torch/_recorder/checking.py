@@ -41,7 +41,7 @@ def check(
     wrt = tuple(i for i, x in enumerate(inputs) if x.requires_grad)
     used = tuple(i for i, y in enumerate(outputs) if y.requires_grad and wrt)
     cotangents = [_noise(outputs[i]) for i in used]
-    gradients = used and torch.autograd.grad(
+    gradients: Any = used and torch.autograd.grad(
         [outputs[i] for i in used],
         [inputs[i] for i in wrt],
         cotangents,

@@ -22,7 +22,7 @@ _UNSEEN = {
     **{getattr(Tensor, x): f"reads a tensor's value, with `{x}`" for x in _READS.split()},
     **{getattr(Tensor, x): f"calls `{x}` on a tensor" for x in _HOOKS.split()},
     torch.autograd.backward: "calls `backward`",
-    Tensor.grad_fn.__get__: "reads a tensor's `grad_fn`",  # type: ignore[attr-defined]
+    Tensor.grad_fn.__get__: "reads a tensor's `grad_fn`",  # type: ignore[union-attr]
     Tensor.data.__set__: "assigns to a tensor's `data`",  # type: ignore[attr-defined]
 }
 # They read the tensors in a list as Python numbers, with the dispatcher switched off.

@@ -74,7 +74,7 @@ def _scan(
     i = jnp.searchsorted(sign * grid, sign * t)
     reached, before = grid[i] == t, jnp.maximum(i - 1, 0)
     theta = (t - grid[before]) / jnp.where(reached, 1, grid[i] - grid[before])
-    curve = hermite if cubic else chord
+    curve: Any = hermite if cubic else chord
     parts = ys[before], ys[i] - ys[before], *(k[before] for k in slopes)
     inside = curve(*parts, theta[:, None].astype(y0.real.dtype))
     return jnp.where(reached[:, None], ys[i], inside)
