@@ -264,6 +264,13 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(solve, options, na
 
 
 @pytest.mark.parametrize("method", [None, "euler"])
+def test_a_field_whose_shape_changes_on_the_way_is_named(method):
+    field = lambda t, y: -y if t < 0.5 else -y[:1]
+    with pytest.raises((ValueError, RuntimeError), match="shaped like `y0`"):
+        odeint(field, tensor([1.0, 2.0]), torch.linspace(0, 1, 5), method=method)
+
+
+@pytest.mark.parametrize("method", [None, "euler"])
 def test_mistakes_are_named(method):
     y0 = tensor([1.0, 2.0])
     with pytest.raises(
