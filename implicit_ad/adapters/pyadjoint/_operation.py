@@ -47,6 +47,7 @@ class _Uncompiled(Program):
     def __init__(self, fn: Callable[..., Sequence[Any]], x64: bool) -> None:
         super().__init__(fn, x64)
         self.fn = lambda *arrays: fn(*map(jnp.asarray, arrays))  # type: ignore[assignment]
+        self._alone = self.fn
 
     def derive(self, key: Hashable, fn: Callable[..., Sequence[Any]]) -> Program:
         return _Uncompiled(fn, self.x64)
