@@ -1,7 +1,7 @@
 """The operations that Torch itself writes in simpler ones.
 
-Only those are listed whose derivatives are the kernel's. Those of `torch._refs` are not
-used, since they call `torch._prims`, which imports Dynamo.
+Only those are listed whose derivatives are the kernel's. Torch's reference
+implementations are not used, since their primitives import Dynamo.
 """
 
 from collections.abc import Callable, Sequence
