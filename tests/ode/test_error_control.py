@@ -27,6 +27,9 @@ def circuit(x, **options):
     return iad.odeint(field, 0.0, [0, 0.37, 1], x, **options)
 
 
+# A gradient is judged beside the sizes of its steps' shares, which here cancel to a
+# thousandth. Only a tighter tolerance than the default promises five digits of the rest.
+TIGHT = iad.Tsit5(1e-10, 1e-12)
 CIRCUIT = np.array([1e-6, 0.0])
 CIRCUIT_SLOPES = lambda t: np.stack([-1e6 * t * np.exp(-t), response(300, t)], axis=-1)
 
@@ -41,6 +44,17 @@ def test_a_small_sensitivity_beside_a_large_one_leaves_the_value_alone(stepper, 
     np.testing.assert_array_equal(value, solve(CIRCUIT)[0])
 
 
+def test_steps_that_alias_a_forcing_do_not_pass_by_chance():
+    def slope(omega):
+        field = lambda t, y, a: 1 + a * jnp.sin(omega * t) - y
+        solve = lambda a: iad.odeint(field, 0.0, [0, 1], a, solver=iad.Tsit5(1e-3, 1e-5))
+        return jax.grad(lambda a: solve(a).value[-1])(0.0)
+
+    omegas = np.array([30.0, 100, 300, 301, 500, 1000])
+    slopes = jax.lax.map(slope, omegas)
+    np.testing.assert_allclose(slopes, response(omegas, 1.0), atol=1e-3)
+
+
 def test_checkpoints_serve_a_refined_gradient():
     options = {"solver": iad.Tsit5(), "adjoint": iad.DiscreteAdjoint(checkpoints=9)}
     gradient = jax.grad(lambda x: circuit(x, **options).value[-1])(CIRCUIT)
@@ -50,7 +64,7 @@ def test_checkpoints_serve_a_refined_gradient():
 @pytest.mark.parametrize("jacobian", JACOBIANS)
 def test_dense_output_is_refined_too(jacobian):
     ts = np.array([0.9, 0.123, 0.5])
-    solve = lambda x: jax.vmap(circuit(x, solver=iad.Tsit5(), dense=True).evaluate)(ts)
+    solve = lambda x: jax.vmap(circuit(x, solver=TIGHT, dense=True).evaluate)(ts)
     np.testing.assert_allclose(jacobian(solve)(CIRCUIT), CIRCUIT_SLOPES(ts), rtol=1e-5)
 
 
@@ -226,7 +240,7 @@ def test_parameters_beside_a_network_are_judged_alone():
         network, x = parameters
         forced = lambda t, y: (1 + x[1] * jnp.sin(300 * t) - y) / (1e6 * x[0])
         field = lambda t, y, _: jnp.append(forced(t, y[0]), network(y[:1]))
-        return iad.odeint(field, jnp.zeros(2), [0, 1], solver=iad.Tsit5()).value[-1, 0]
+        return iad.odeint(field, jnp.zeros(2), [0, 1], solver=TIGHT).value[-1, 0]
 
     _, gradient = eqx.filter_jit(eqx.filter_grad(loss))((network, jnp.array(CIRCUIT)))
     np.testing.assert_allclose(gradient, CIRCUIT_SLOPES(1.0), rtol=1e-5)

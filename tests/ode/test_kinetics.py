@@ -1,7 +1,5 @@
 """Reaction networks written as scalar formulas, with many states and many conditions."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -60,12 +58,12 @@ def test_a_gradient_agrees_with_differences_of_scipy(n, stepper):
 
 
 def test_the_copies_of_the_field_depend_on_neither_conditions_nor_doses():
-    """One term has a logarithm, which each copy holds and its derivatives do not need."""
+    """Each copy holds one arctangent, which its derivatives do not need."""
 
     def program(conditions, doses, stepper=iad.Rodas5P):
         def rates(t, y, k):
             first, *rest = network(12)(t, y, k)
-            return [first - y[1] * jnp.log(2 + y[0] ** 2), *rest]
+            return [first - y[1] * jnp.arctan(y[0] ** 2), *rest]
 
         def loss(k):
             options = {"jumps": np.linspace(0, 1, doses), "solver": stepper()}
@@ -74,7 +72,7 @@ def test_the_copies_of_the_field_depend_on_neither_conditions_nor_doses():
             return jax.vmap(one)(np.ones((conditions, 12))).sum()
 
         hlo = jax.jit(jax.grad(loss)).lower(K).compile().as_text()
-        return len({*re.findall(r"(%\S+) = \S+ log\(.*op_name=\"[^\"]*formulas", hlo)})
+        return hlo.count(" atan2(")
 
     assert 0 < program(2, 2) == program(30, 200) <= 12
 

@@ -11,6 +11,7 @@ same code, so the program holds the step no more often for it.
 import abc
 import dataclasses
 import itertools
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -93,11 +94,15 @@ Outcome = tuple[Report, Blame | None, History]
 
 @dataclasses.dataclass(frozen=True)
 class Sweep(abc.ABC):
-    """A derivative of `problem` at `point`, its floats, along each of `directions`."""
+    """A derivative of `problem` at `point`, its floats, along each of `directions`.
+
+    If it `sums_errors` over the steps, its checksum is the derivative itself.
+    """
 
     problem: Problem
     point: list[Array]
     directions: list[Slot]
+    sums_errors: ClassVar[bool] = False
 
     @property
     @abc.abstractmethod
@@ -158,8 +163,11 @@ def refined(sweep: Sweep, course: Course, rtol: Scalar) -> tuple[Report, Flag]:
         new, blame, history = sweep.run(
             Course(old.history, steps, course.reached, longest != taped), focus
         )
+        change = groups.measure(new.checksum - old.report.checksum)
+        if sweep.sums_errors:
+            new = _doubted(new, jnp.where(old.rounds > 0, change, 0))
         report = select(old.phase == _MEASURE, new, old.report)
-        sample = _NOISE_MARGIN * groups.measure(new.checksum - report.checksum)
+        sample = _NOISE_MARGIN * change
         louder = focus.rehearsing & (sample > old.noise) & (sample < jnp.inf)
         noise = jnp.where(louder, sample, old.noise)
         assert blame is not None
@@ -190,6 +198,14 @@ def refined(sweep: Sweep, course: Course, rtol: Scalar) -> tuple[Report, Flag]:
     end, _ = jax.lax.while_loop(unfinished, once, (start, unvmap_max(course.steps)))
     report = dataclasses.replace(end.report, allowed=end.report.allowed + end.noise)
     return report, end.failed
+
+
+def _doubted(report: Report, change: Sizes) -> Report:
+    """On steps that alias an oscillation, errors may cancel by chance. So an entry that
+    the last round changed in its leading digits misses, if only by one more halving."""
+    unsettled = change > _TRUSTED * report.size
+    least = jnp.where(unsettled, jnp.minimum(change, 2 * report.allowed), 0)
+    return dataclasses.replace(report, error=jnp.maximum(report.error, least))
 
 
 def _focus(state: _State, rtol: Scalar, steps: Count) -> Focus:

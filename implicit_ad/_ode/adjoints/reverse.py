@@ -86,6 +86,7 @@ class ReverseSweep(Sweep):
     cotangent: Slot
     wanted: tuple[int, ...]
     checkpoints: int | None
+    sums_errors = True
 
     @functools.cached_property
     def groups(self) -> Groups:
