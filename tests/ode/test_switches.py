@@ -130,12 +130,14 @@ def test_a_threshold_has_a_second_derivative():
 
 
 @pytest.mark.parametrize("jacobian", JACOBIANS)
-def test_a_kink_costs_a_first_derivative_no_accuracy(jacobian):
+def test_a_first_derivative_converges_wherever_a_kink_falls_in_a_step(jacobian):
     def final(a):
         field = lambda t, y, a: -jnp.maximum(y, a)
-        return iad.odeint(field, 1.0, [0, 1], a, solver=iad.Tsit5()).value[-1]
+        return iad.odeint(field, 1.0, [0, 1], a, solver=iad.Tsit5(1e-10)).value[-1]
 
-    np.testing.assert_allclose(jacobian(final)(0.5), -1 - np.log(0.5), rtol=2e-6)
+    levels = np.linspace(0.5, 0.9, 17)
+    slopes = jax.lax.map(jacobian(final), levels)
+    np.testing.assert_allclose(slopes, -1 - np.log(levels), rtol=2e-6)
 
 
 @pytest.mark.parametrize(

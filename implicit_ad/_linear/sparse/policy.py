@@ -9,6 +9,8 @@ from .pattern import Pattern
 MAX_PRODUCTS = 64
 # Its factors have a dense block as large as the separator, and multigrid has none.
 _MAX_FACTORISED, _MAX_SEPARATOR, _MIN_MULTIGRID_SEPARATOR = 300_000, 1500, 300
+# A graph that is few separators long, such as a random one, has no sparse coarse levels.
+_MIN_MULTIGRID_LENGTH = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +37,10 @@ class Policy:
     def suits_multigrid(self, pattern: Pattern) -> bool:
         if not self.automatic:
             return self.multigrid
-        return not self.stepper and pattern.separator >= _MIN_MULTIGRID_SEPARATOR
+        widest = pattern.size / _MIN_MULTIGRID_LENGTH
+        return (
+            not self.stepper and _MIN_MULTIGRID_SEPARATOR <= pattern.separator <= widest
+        )
 
     def cycles(self, pattern: Pattern) -> bool:
         """Whether multigrid comes first."""
