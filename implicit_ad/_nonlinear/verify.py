@@ -193,8 +193,8 @@ def verdict(problem: Problem, check: Check, first_residual: Scalar) -> tuple[Fla
     """Whether the point is a solution, or is instead uneven, or has run away.
 
     It is uneven if some of a field's entries need their own tolerance. It has run away if
-    rounding there hides a residual like the first: that is where equations that
-    contradict each other lead, and objectives with no floor.
+    rounding or the tolerance there hides a residual like the first: that is where
+    equations that contradict each other lead, and objectives with no floor.
     """
     claim, accuracy, uneven = check.claim, problem.accuracy, jnp.array(False)
     eps, h, rtol = problem.layout.eps, accuracy.noise_level, accuracy.tolerance.rtol
@@ -214,7 +214,9 @@ def verdict(problem: Problem, check: Check, first_residual: Scalar) -> tuple[Fla
         ok &= ~check.descent.falls & (claim.residual_norm < jnp.inf)
     grown = maxima(claim.y)[0] > 10 * accuracy.largest_guess
     located |= claim.near & (claim.residual_norm > 0)
-    ran_away = ok & ~located & grown & (check.hidden > 10 * h * first_residual)
+    excused = singular & (claim.residual_norm > rtol**0.5 * first_residual)
+    hidden = jnp.maximum(check.hidden, jnp.where(excused, claim.residual_norm, 0))
+    ran_away = ok & ~located & grown & (hidden > 10 * h * first_residual)
     if accuracy.has_fields:
         allowed = jnp.where(_CANCELLATION * rtol < 1, _CANCELLATION * rtol / h, jnp.inf)
         uneven = ok & ~claim.settled & (check.backward > allowed)

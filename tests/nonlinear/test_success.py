@@ -149,7 +149,7 @@ def test_a_network_is_solved_only_if_its_load_balances(solve, dtype):
     relaxed = lambda y, a: y - (a[0] @ y - a[1]) / 10
     fn = energy if solve is iad.minimise else relaxed
     run = jax.jit(lambda a: solve(fn, np.zeros(5, dtype), a, throw=False))
-    for seed in range(10):
+    for seed in range(100):
         random = np.random.default_rng(seed)
         links, load = random.uniform(size=(5, 5)), random.uniform(size=5)
         laplacian = np.diag((links + links.T).sum(1)) - links - links.T
