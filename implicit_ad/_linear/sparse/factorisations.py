@@ -119,8 +119,9 @@ def plan_for(pattern: Pattern) -> Plan:
 
 def _reordered(solve: Callable, order: np.ndarray | None) -> Callable:
     def in_order(b: np.ndarray, transpose: bool) -> np.ndarray:
-        x = np.empty_like(b)
-        x[order] = solve(b[order], transpose)
+        permuted = solve(b[order], transpose)
+        x = np.empty_like(permuted)
+        x[order] = permuted
         return x
 
     return solve if order is None else in_order
