@@ -58,6 +58,10 @@ _MIN_OPERATIONS = 100
 _MAX_REDUCTION = 4095
 # A matrix product with more terms is better left to the library.
 _MAX_TERMS = 512
+_ALGORITHMS = {
+    "float32": jax.lax.DotAlgorithmPreset.F32_F32_F32,
+    "float64": jax.lax.DotAlgorithmPreset.F64_F64_F64,
+}
 
 
 def fits_one_kernel(jaxpr: Jaxpr) -> bool:
@@ -206,8 +210,19 @@ def _write_out_if_small(eqn: Any) -> Any:
     (contracted, _), _ = numbers = eqn.params["dimension_numbers"]
     left, out = eqn.invars[0].aval, eqn.outvars[0].aval
     if out.size * math.prod(left.shape[axis] for axis in contracted) > _MAX_TERMS:
-        return eqn
+        return _for_the_library(eqn)
     return calling(eqn, lambda xs: [_written_out(xs[0], xs[1], numbers, out)])
+
+
+def _for_the_library(eqn: Any) -> Any:
+    """The new XLA makes a loop, ten times slower, of a product with a vector at the
+    highest precision. It does not if that precision is named as an algorithm."""
+    types = {v.aval.dtype.name for v in (*eqn.invars, *eqn.outvars)}
+    algorithm = _ALGORITHMS.get(types.pop())
+    full = eqn.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
+    if not (_NEW_KERNELS and full and algorithm) or types:
+        return eqn
+    return eqn.replace(params=eqn.params | {"precision": algorithm})
 
 
 def _written_out(a: Array, b: Array, numbers: tuple, out: Any) -> Array:

@@ -36,6 +36,7 @@ class System:
         args: The user's `args`, for a preconditioner.
         stepper: The matrices are a stepper's `mass - shift * J`.
         shrinks: They are `1 - shift * J`, and a poor step is tried again, shorter.
+        contracts: They are `1 - J` for a map that is iterated, so well conditioned.
         lenient: An iterative solve that runs out of steps is to count as converged.
         samples: An iterative solve is to converge for each of these.
     """
@@ -46,6 +47,7 @@ class System:
     args: PyTree = None
     stepper: bool = False
     shrinks: bool = False
+    contracts: bool = False
     lenient: bool = False
     samples: Samples | None = None
 

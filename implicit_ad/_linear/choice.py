@@ -24,7 +24,7 @@ from .refinement import Refined
 from .sparse.detection import Limit, Undetectable, detector_for
 from .sparse.mesh import Mesh
 from .sparse.pattern import Pattern
-from .sparse.policy import MAX_PRODUCTS, Policy, is_sparse
+from .sparse.policy import MAX_FACTORISED, MAX_PRODUCTS, Policy, is_sparse
 from .sparse.solver import Multigrid, Sparse, SparseLU, detected, structure_for
 from .sparse.symbolic import SymbolicLU, plan_for
 
@@ -119,6 +119,8 @@ def _on_many_devices(system: System) -> bool:
 def _on_the_host(system: System) -> Backend | None:
     """A sparse solver, if the host can be called and has a method that is cheap."""
     if jax.default_backend() != "cpu" or portable.value:
+        return None
+    if system.contracts and system.y.size > MAX_FACTORISED:
         return None
     policy = _policy(system, automatic=True)
     try:

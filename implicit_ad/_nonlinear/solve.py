@@ -31,7 +31,8 @@ from .complementarity import Complementarity
 from .constrained.solve import solve_constrained
 from .driver import Driver, Outcome
 from .flatten import flatten, smoothing_of
-from .problem import Problem
+from .problem import FixedPoint, Problem
+from .solvers.anderson import Anderson
 from .solvers.base import Method
 from .solvers.choice import as_method, choose_solver
 from .solvers.external import Answer, External
@@ -72,7 +73,10 @@ def solve(kind: Any, fn: Callable, y0: PyTree, args: Any, **keywords: Any) -> So
     accuracy = Accuracy.of(solver, layout, typical, rtols, samples)
 
     problem = kind(traced, accuracy, None, None, layout, adjoint.unrolls)
-    system = System(problem.residual, y, layout, args, samples=samples)
+    contracts = kind is FixedPoint and isinstance(solver, Anderson)
+    system = System(
+        problem.residual, y, layout, args, contracts=contracts, samples=samples
+    )
     backend = derivative = choose(solver.linear_solver, system)
     # The derivative may have a linear solver of its own, and only it may be lenient.
     requested = getattr(adjoint, "linear_solver", None)

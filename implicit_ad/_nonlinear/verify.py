@@ -203,6 +203,10 @@ def verdict(problem: Problem, check: Check, first_residual: Scalar) -> tuple[Fla
     limit = jnp.where(singular, jnp.minimum(rtol / h, _MAX_BACKWARD), 0)
     rounding = jnp.where(singular | noisy, _DOUBLE_ROUNDING / h, _SIMPLE_ROUNDING)
     limit = jnp.maximum(limit, rounding * (eps / h))
+    unreduced = singular & (claim.residual_norm > rtol**0.5 * first_residual)
+    if not problem.backend.direct:
+        # Iterations also fail on a regular matrix, whose condition magnifies that move.
+        limit = jnp.where(unreduced, _SIMPLE_ROUNDING * (eps / h), limit)
     if problem.minimises:
         # An objective that no step lowers vouches for a gradient within its noise.
         limit = jnp.where(claim.stalled, _MAX_BACKWARD, limit)
@@ -214,8 +218,7 @@ def verdict(problem: Problem, check: Check, first_residual: Scalar) -> tuple[Fla
         ok &= ~check.descent.falls & (claim.residual_norm < jnp.inf)
     grown = maxima(claim.y)[0] > 10 * accuracy.largest_guess
     located |= claim.near & (claim.residual_norm > 0)
-    excused = singular & (claim.residual_norm > rtol**0.5 * first_residual)
-    hidden = jnp.maximum(check.hidden, jnp.where(excused, claim.residual_norm, 0))
+    hidden = jnp.maximum(check.hidden, jnp.where(unreduced, claim.residual_norm, 0))
     ran_away = ok & ~located & grown & (hidden > 10 * h * first_residual)
     if accuracy.has_fields:
         allowed = jnp.where(_CANCELLATION * rtol < 1, _CANCELLATION * rtol / h, jnp.inf)

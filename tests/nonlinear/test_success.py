@@ -280,3 +280,19 @@ def test_an_outside_answer_is_checked_in_any_units():
         for unknowns in SCALES:
             assert accepts(np.array([2, 1 + 1e-8]), equations, unknowns)
             assert not accepts(np.array([2, 1 + 1e-3]), equations, unknowns)
+
+
+def long_rod(u, load):
+    return -jnp.diff(jnp.pad(u, 1), 2) * (len(u) + 1) ** 2 - load
+
+
+def test_a_guess_is_no_solution_because_iterations_failed_on_its_correction():
+    solver = iad.Newton(linear_solver=iad.Krylov(max_steps=20))
+    sol = iad.root_find(long_rod, np.zeros(50_000), 1.0, solver=solver, throw=False)
+    assert sol.result.name == "linear_solve_failed"
+
+
+def test_a_narrow_band_is_solved_at_any_length():
+    x = np.linspace(0, 1, 400_002)[1:-1]
+    sol = iad.root_find(long_rod, 0 * x, 1.0)
+    np.testing.assert_allclose(sol.value, x * (1 - x) / 2, atol=1e-8)

@@ -12,7 +12,7 @@ import scipy
 from .pattern import Pattern
 from .store import Owned, keeper
 
-_MAX_BAND = 32
+MAX_BAND = 32
 # A diagonal entry is the pivot if it is this large beside the rest of its column.
 _PIVOT_THRESHOLD = 0.01
 # Narrow panels suit the small supernodes of a stencil.
@@ -48,7 +48,7 @@ class Plan:
                 self._order = None
         self._lower = max(1, int((rows - columns).max()))
         self._upper = max(1, int((columns - rows).max()))
-        self.banded = self._lower + self._upper <= _MAX_BAND
+        self.banded = self._lower + self._upper <= MAX_BAND
         if self.banded:
             # LAPACK's layout, by columns, with room above for the fill from pivoting.
             self._height = 2 * self._lower + self._upper + 1
@@ -81,7 +81,7 @@ class Plan:
         order, options = None, {}
         # With a weak diagonal, pivoting would undo a symmetric order and fill the
         # factors. SuperLU's default order allows for any pivots.
-        if np.sum(np.abs(transposed.diagonal()) < _PIVOT_THRESHOLD) <= _MAX_BAND:
+        if np.sum(np.abs(transposed.diagonal()) < _PIVOT_THRESHOLD) <= MAX_BAND:
             order, permuted = self._minimum_degree
             layout = permuted.indices, permuted.indptr
             entries = entries[permuted.data]

@@ -2,13 +2,14 @@
 
 import dataclasses
 
+from .factorisations import MAX_BAND
 from .multigrid import has_pyamg
 from .pattern import Pattern
 
 # A sparse Jacobian takes few products to find.
 MAX_PRODUCTS = 64
 # Its factors have a dense block as large as the separator, and multigrid has none.
-_MAX_FACTORISED, _MAX_SEPARATOR, _MIN_MULTIGRID_SEPARATOR = 300_000, 1500, 300
+MAX_FACTORISED, _MAX_SEPARATOR, _MIN_MULTIGRID_SEPARATOR = 300_000, 1500, 300
 # A graph that is few separators long, such as a random one, has no sparse coarse levels.
 _MIN_MULTIGRID_LENGTH = 10
 
@@ -32,7 +33,8 @@ class Policy:
     def factorises(self, pattern: Pattern) -> bool:
         if not self.automatic:
             return not self.multigrid
-        return pattern.size <= _MAX_FACTORISED and pattern.separator <= _MAX_SEPARATOR
+        widest = _MAX_SEPARATOR if pattern.size <= MAX_FACTORISED else MAX_BAND
+        return pattern.separator <= widest
 
     def suits_multigrid(self, pattern: Pattern) -> bool:
         if not self.automatic:
