@@ -4,7 +4,8 @@
 
 FOLDER holds `NAME.json` for each model, `petab_model.py`, which writes its likelihood
 with the conditions under `vmap`, and `source/NAME/*.yaml` for those that AMICI runs.
-PYTHON has `amici[petab]`. Both sides have rtol = 1e-8, atol = 1e-10 and one thread.
+PYTHON has `amici[petab]` and SciPy. Both sides have rtol = 1e-8, atol = 1e-10 and one
+thread.
 """
 
 import argparse
