@@ -58,9 +58,10 @@ _MIN_OPERATIONS = 100
 _MAX_REDUCTION = 4095
 # A matrix product with more terms is better left to the library.
 _MAX_TERMS = 512
+# By the types of a product's operands and result.
 _ALGORITHMS = {
-    "float32": jax.lax.DotAlgorithmPreset.F32_F32_F32,
-    "float64": jax.lax.DotAlgorithmPreset.F64_F64_F64,
+    ("float32",) * 3: jax.lax.DotAlgorithmPreset.F32_F32_F32,
+    ("float64",) * 3: jax.lax.DotAlgorithmPreset.F64_F64_F64,
 }
 
 
@@ -217,12 +218,11 @@ def _write_out_if_small(eqn: Any) -> Any:
 def _for_the_library(eqn: Any) -> Any:
     """The new XLA makes a loop, ten times slower, of a product with a vector at the
     highest precision. It does not if that precision is named as an algorithm."""
-    types = {v.aval.dtype.name for v in (*eqn.invars, *eqn.outvars)}
-    algorithm = _ALGORITHMS.get(types.pop())
+    types = tuple(v.aval.dtype.name for v in (*eqn.invars, *eqn.outvars))
     full = eqn.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
-    if not (_NEW_KERNELS and full and algorithm) or types:
+    if not (_NEW_KERNELS and full and types in _ALGORITHMS):
         return eqn
-    return eqn.replace(params=eqn.params | {"precision": algorithm})
+    return eqn.replace(params=eqn.params | {"precision": _ALGORITHMS[types]})
 
 
 def _written_out(a: Array, b: Array, numbers: tuple, out: Any) -> Array:

@@ -120,6 +120,7 @@ def _on_the_host(system: System) -> Backend | None:
     """A sparse solver, if the host can be called and has a method that is cheap."""
     if jax.default_backend() != "cpu" or portable.value:
         return None
+    # Krylov suits these, and finding so large a pattern would only hold memory.
     if system.contracts and system.y.size > MAX_FACTORISED:
         return None
     policy = _policy(system, automatic=True)

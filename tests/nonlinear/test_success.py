@@ -10,6 +10,7 @@ import pytest
 import scipy.linalg
 
 import implicit_ad as iad
+from tests.linear.problems import laplacian
 from tests.nonlinear.awkward import NOT_ROOTS, ROOTS
 
 pytestmark = pytest.mark.optimised
@@ -283,7 +284,7 @@ def test_an_outside_answer_is_checked_in_any_units():
 
 
 def long_rod(u, load):
-    return -jnp.diff(jnp.pad(u, 1), 2) * (len(u) + 1) ** 2 - load
+    return laplacian(u) * (len(u) + 1) ** 2 - load
 
 
 def test_a_guess_is_no_solution_because_iterations_failed_on_its_correction():
