@@ -37,9 +37,11 @@ def looped(
     loops = [any(level[i] for i in own) for level in levels]
     if not any(loops):
         return wrap(mapped(fn, levels))
-    level, inner = levels[0], looped(fn, levels[1:], own, wrap)
+    level = levels[0]
     if not loops[0]:
-        return mapped(inner, (level,))
+        # What `wrap` has made must not be batched again.
+        return wrap(mapped(looped(fn, levels[1:], own), (level,)))
+    inner = looped(fn, levels[1:], own, wrap)
     batched = [i for i, flag in enumerate(level) if flag]
     member = lambda xs: lambda parts: inner(replace(xs, batched, parts))
     return lambda xs: jax.lax.map(member(xs), [xs[i] for i in batched])
