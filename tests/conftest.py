@@ -1,12 +1,24 @@
-import contextlib
+import gc
 
 import jax
 import pytest
 
-from tests.compilation import ALWAYS_OPTIMISED, collect_garbage_rarely, compiling_quickly
-
 jax.config.update("jax_enable_x64", True)
-collect_garbage_rarely()
+# Tracing makes many objects and few cycles.
+gc.freeze()
+gc.set_threshold(50_000, 20, 100)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="the generators' long runs")
+
+
+def pytest_generate_tests(metafunc):
+    """A module's `SEEDS` say how many a `seed` takes, in a quick run and in a long one."""
+    counts = getattr(metafunc.module, "SEEDS", None)
+    if counts is not None and "seed" in metafunc.fixturenames:
+        length = "long" if metafunc.config.getoption("long") else "quick"
+        metafunc.parametrize("seed", range(counts[length]))
 
 
 def pytest_runtest_setup(item):
@@ -15,10 +27,13 @@ def pytest_runtest_setup(item):
         pytest.skip("is for an accelerator")
 
 
+def pytest_runtest_teardown(item):
+    if item.config.getoption("long"):
+        jax.clear_caches()
+
+
 @pytest.fixture(autouse=True, scope="module")
-def _compilation(request):
-    optimised = ALWAYS_OPTIMISED or request.node.get_closest_marker("optimised")
-    with contextlib.nullcontext() if optimised else compiling_quickly():
-        yield
+def _fresh_caches():
+    yield
     # Each executable holds memory maps, of which a process has a limited number.
     jax.clear_caches()

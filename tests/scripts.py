@@ -5,16 +5,12 @@ import pathlib
 import subprocess
 import sys
 
-from tests.compilation import quick_environment
-
 ROOT = pathlib.Path(__file__).parent.parent
 
 
 def run(script, folder):
     """What `script` prints, in a process of its own, since it may set JAX's options."""
-    options = quick_environment("tensorflow" in script.read_text()) | {
-        "MPLBACKEND": "agg"
-    }
+    options = {"MPLBACKEND": "agg"}
     done = subprocess.run(
         [sys.executable, script],
         cwd=folder,

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from .. import _native as native
 from .trees import is_inexact, partial_jvp
 from .unstable import ShapedArray, ad, batching, primitive
 
@@ -31,6 +32,11 @@ _first = lambda x, _: x
 _shared_max_p = primitive(
     "shared_max", _first, _first, None, None, _shared_max_batch, many=False
 )
+
+
+@native.reader(_shared_max_p.name)
+def _read_shared_max(graph: native.Graph, _: Any, x: int, anchor: int) -> int:
+    return graph.one("shared_max", [x, anchor], graph.types[x])
 
 
 def folding(fn: Callable[[PyTree, Array], Array], tree: PyTree, x: Array) -> Array:

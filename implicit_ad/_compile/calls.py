@@ -5,7 +5,7 @@ custom_jvp calls in it, so the next derivative ignores their rules, and it canno
 rule whose output is batched where its function's is not; it does neither to a primitive.
 jaxlib splits a large batch of LAPACK calls over its thread pool and blocks a thread while
 it waits, so as many such calls at once as there are cores never return. And on a CPU a
-batch of solves is quicker member by member, each as one kernel, than in passes over all.
+solve becomes a kernel, which runs a batch in its lanes and threads.
 """
 
 import math
@@ -17,19 +17,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from .. import _native as native
 from .context import spanned
 from .convolutions import has_convolution, with_fast_convolutions
-from .kernel import HAS_KERNELS
+from .kernels import has_kernels, lower_plainly, lower_with_kernels
 from .mapping import Levels, batch_shape, mapped
 from .memory import nbytes, refuse_unless_fits, working_bytes
-from .schedules import MANY, Job, Schedule, on_one_device
+from .schedules import MANY, Job, Schedule, by_xla, in_kernel
 from .tracing import Traced, is_staging, trace
 from .trees import is_inexact, partial_jvp, replace
 from .unstable import ad, batching, lowering_target, mlir, primitive, with_inputs
 
-# A solve of at most this many unknowns spends more on dispatch than on arithmetic.
-# A derivative gains less from passes: one member's refinement repeats them for all.
-_SMALL, _SMALL_FOR_DERIVATIVE = 32, 8
 # The most that a batch keeps of what it could compute again. Fresh pages cost more.
 _SPARE_BYTES = 16 * 2**20
 
@@ -52,23 +50,19 @@ def in_turn(fn: Callable, matrix: Any, *others: Any, everywhere: bool = False) -
 
 
 def one_kernel(fn: Callable[[], PyTree]) -> PyTree:
-    """`fn()`, in as few kernels as is safe."""
-    return (
-        _call(trace(lambda _: fn(), None), (), Schedule.KERNEL) if HAS_KERNELS else fn()
-    )
+    """`fn()`, as a kernel where there are any."""
+    return _call(trace(lambda _: fn(), None), (), Schedule.EVEN)
 
 
 def as_solve(
-    fn: Callable[[], PyTree], size: int, anchor: Array | None = None, spare: bool = False
+    fn: Callable[[], PyTree], anchor: Array | None = None, spare: bool = False
 ) -> PyTree:
-    """`fn()`, a loop over `size` unknowns whose length differs from member to member.
+    """`fn()`, a loop whose length differs from member to member.
 
     Given an `anchor`, those that share it are one member, with several tangents. With
     `spare`, `fn` gives a pair, whose second part is NaN unless the batch `can_keep` it.
     """
-    small = size <= (_SMALL if anchor is None else _SMALL_FOR_DERIVATIVE)
-    schedule = Schedule.SMALL_SOLVE if small else Schedule.SOLVE
-    schedule = schedule if spanned.value is None else Schedule.KERNEL
+    schedule = Schedule.SOLVE if spanned.value is None else Schedule.EVEN
     if anchor is not None:
         traced = trace(lambda *_: fn(), None, anchor)
         return _call(traced, (anchor,), schedule, own=(len(traced.consts),))
@@ -80,11 +74,6 @@ def as_solve(
 def can_keep(tree: PyTree, members: Any) -> bool:
     each = nbytes(jax.tree.leaves(tree))
     return not isinstance(members, int) or members == 1 or members * each <= _SPARE_BYTES
-
-
-def in_groups(fn: Callable[[], PyTree]) -> PyTree:
-    """`fn()`, a loop over tiny arrays. On one CPU a batch runs it group by group."""
-    return _call(trace(lambda _: fn(), None), (), Schedule.IN_GROUPS)
 
 
 def unless_many(fn: Callable, for_many: Callable, *args: PyTree) -> PyTree:
@@ -132,13 +121,21 @@ def _lower(ctx: Any, *inputs: Any, schedule: Schedule, **params: Any) -> Any:
         # An input may be a broadcast, which takes no room.
         size = max(nbytes(ctx.avals_out), working_bytes(job.jaxpr))
         refuse_unless_fits(size, math.prod(batch_shape(ctx.avals_in, job.levels)), cpu)
-    if alone and (not exported or schedule is Schedule.IN_TURN_ON_ONE_CPU):
-        run = on_one_device(job, schedule, ctx.avals_in, cpu)
-    else:
-        run = job.plain(schedule)
-    if cpu and has_convolution(job.jaxpr):
-        run = with_fast_convolutions(run)
-    return mlir.lower_fun(lambda *xs: run(list(xs)), multiple_results=True)(ctx, *inputs)
+
+    def for_xla() -> Callable[[list], list]:
+        own_way = alone and (not exported or schedule is Schedule.IN_TURN_ON_ONE_CPU)
+        run = by_xla(job, schedule, ctx.avals_in, cpu) if own_way else job.plain(schedule)
+        return with_fast_convolutions(run) if cpu and has_convolution(job.jaxpr) else run
+
+    if not has_kernels(ctx):
+        return lower_plainly(ctx, inputs, for_xla())
+    return lower_with_kernels(
+        ctx, inputs, lambda xs: in_kernel(job, schedule, xs), for_xla
+    )
+
+
+def _in_kernel(*inputs: Any, **params: Any) -> list:
+    return in_kernel(_job(**params), params["schedule"], list(inputs))
 
 
 def _abstract(*inputs: Any, **params: Any) -> tuple[list, Any]:
@@ -191,3 +188,4 @@ def _transpose(cotangents: Sequence, *inputs: Any, **params: Any) -> list:
 _call_p = primitive("call", _run, None, _jvp, _transpose, _batch)
 _call_p.def_effectful_abstract_eval(_abstract)
 mlir.register_lowering(_call_p, _lower)
+native.DEFINITIONS[_call_p.name] = _in_kernel

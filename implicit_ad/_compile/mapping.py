@@ -29,19 +29,13 @@ def mapped(fn: Callable, levels: Levels, copies: int = 1) -> Callable:
     return fn
 
 
-def looped(
-    fn: Callable, levels: Levels, own: Sequence[int], wrap: Callable = lambda fn: fn
-) -> Callable:
-    """The same, with a loop for each axis that one of the `own` inputs has. What the
-    innermost loop runs goes through `wrap`."""
-    loops = [any(level[i] for i in own) for level in levels]
-    if not any(loops):
-        return wrap(mapped(fn, levels))
-    level = levels[0]
-    if not loops[0]:
-        # What `wrap` has made must not be batched again.
-        return wrap(mapped(looped(fn, levels[1:], own), (level,)))
-    inner = looped(fn, levels[1:], own, wrap)
+def looped(fn: Callable, levels: Levels, own: Sequence[int]) -> Callable:
+    """The same, with a loop for each axis that one of the `own` inputs has."""
+    if not levels:
+        return fn
+    level, inner = levels[0], looped(fn, levels[1:], own)
+    if not any(level[i] for i in own):
+        return mapped(inner, (level,))
     batched = [i for i, flag in enumerate(level) if flag]
     member = lambda xs: lambda parts: inner(replace(xs, batched, parts))
     return lambda xs: jax.lax.map(member(xs), [xs[i] for i in batched])

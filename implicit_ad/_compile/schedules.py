@@ -1,23 +1,25 @@
-"""How a call is compiled, once its batch and its device are known."""
+"""How a call and its batch are run, once the batch and the device are known."""
 
 import dataclasses
 import enum
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
 import jax
+import numpy as np
 
+from .. import _native as native
 from .jaxprs import equations
-from .kernel import fits_one_kernel, in_one_kernel, without_runtime
 from .mapping import Levels, batch_shape, grouped, looped, mapped
 from .memory import working_bytes
 from .unstable import Jaxpr, eval_jaxpr, pruned
 
-# From this many members on, a pass over a batch of small arrays pays for its dispatch.
+Function = Callable[[list], list]
+
+# From this many members on, a batch of small solves gains from running them at once.
 MANY = 64
-# A group of this many members fills the vector registers, and stays in the first cache.
-_GROUP = 32
-# The members that run together work on at most this much: on a CPU, what its
+# The members that XLA runs together work on at most this much: on a CPU, what its
 # last cache holds.
 _GROUP_BYTES = {True: 16 * 2**20, False: 1024 * 2**20}
 # A product with a matrix of more entries gains from being made for many members at once.
@@ -25,20 +27,18 @@ _SHARED_MATRIX = 64 * 64
 
 
 class Schedule(enum.Enum):
-    """Where a call cannot be compiled so, it is inlined."""
-
     INLINE = enum.auto()
     IN_TURN = enum.auto()
     IN_TURN_ON_ONE_CPU = enum.auto()
-    KERNEL = enum.auto()
-    IN_GROUPS = enum.auto()
+    # Its members take as long as each other.
+    EVEN = enum.auto()
     SOLVE = enum.auto()
-    SMALL_SOLVE = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """A `jaxpr` under `levels` of `vmap`. Its members differ in the `own` inputs."""
+    """A `jaxpr` under `levels` of `vmap`. Its members differ in the `own` inputs, and at
+    any other level they are the tangents of one member."""
 
     jaxpr: Jaxpr
     own: tuple[int, ...]
@@ -47,63 +47,92 @@ class Job:
     def member(self, inputs: list) -> list:
         return eval_jaxpr(self.jaxpr, (), *inputs)
 
-    def plain(self, schedule: Schedule) -> Callable[[list], list]:
+    def plain(self, schedule: Schedule) -> Function:
         if schedule is Schedule.IN_TURN:
             return looped(self.member, self.levels, self.own)
         return mapped(self.member, self.levels)
 
+    @property
+    def apart(self) -> list[bool]:
+        """Whether each level is one of members."""
+        return [any(level[i] for i in self.own) for level in self.levels]
+
     def members(self, inputs: Sequence) -> int:
-        sizes = zip(batch_shape(inputs, self.levels), self.levels, strict=True)
-        return math.prod(n for n, level in sizes if any(level[i] for i in self.own))
+        return math.prod(itertools.compress(batch_shape(inputs, self.levels), self.apart))
 
 
-def on_one_device(
-    job: Job, schedule: Schedule, inputs: Sequence, cpu: bool
-) -> Callable[[list], list]:
-    """The way to run `job` on arrays of the types `inputs`."""
+def in_kernel(job: Job, schedule: Schedule, inputs: list) -> list:
+    """`job` in the terms of a kernel. It raises `Unsupported` if none can hold it."""
+    if not job.levels:
+        return native.run(
+            native.read(job.jaxpr), inputs, [v.aval for v in job.jaxpr.outvars]
+        )
+    if schedule is Schedule.INLINE:
+        return job.plain(schedule)(inputs)
+    block, many = native.read(job.jaxpr), job.members(inputs) >= MANY
+    # The members' levels go first, for the lanes and the threads.
+    order = np.argsort(np.logical_not(job.apart), kind="stable").tolist()
+    levels = [job.levels[k] for k in order]
+    outer, inner = levels[: sum(job.apart)], tuple(levels[sum(job.apart) :])
+    flags = lambda levels: list(zip(*levels, strict=True))
+
+    def tangents(xs: list) -> list:
+        """Those that share a grid must run at once: in the lanes, if members leave them."""
+        few = math.prod(batch_shape(xs, inner)) <= native.MAX_TOGETHER
+        if not few or many or "together" in block.names:
+            return mapped(job.member, inner)(xs)
+        return native.each(
+            job.jaxpr, xs, flags(inner), together="shared_max" in block.names
+        )
+
+    def reordered(x: jax.Array, batched: Sequence[bool]) -> jax.Array:
+        axes = np.argsort(np.argsort([k for k in order if batched[k]])).tolist()
+        return x.transpose(*axes, *range(len(axes), x.ndim))
+
+    inputs = list(map(reordered, inputs, flags(job.levels)))
+    if not outer:
+        return tangents(inputs)
+    jaxpr = job.jaxpr
+    if inner:
+        one = lambda x, own: jax.ShapeDtypeStruct(
+            x.shape[sum(own) :], x.dtype, weak_type=x.weak_type
+        )
+        jaxpr = jax.make_jaxpr(tangents)(list(map(one, inputs, flags(outer))))
+    outputs = native.each(
+        jaxpr, inputs, flags(outer), threads="while" in block.names or many
+    )
+    back = np.argsort(order).tolist()
+    return [x.transpose(*back, *range(len(back), x.ndim)) for x in outputs]
+
+
+def by_xla(job: Job, schedule: Schedule, inputs: Sequence, cpu: bool) -> Function:
+    """The way for XLA to run `job` on one device, on arrays of the types `inputs`."""
     if schedule is Schedule.IN_TURN_ON_ONE_CPU and cpu:
         return job.plain(Schedule.IN_TURN)
-    if schedule.value <= Schedule.IN_TURN_ON_ONE_CPU.value:
+    if schedule not in (Schedule.EVEN, Schedule.SOLVE):
         return job.plain(schedule)
     job = dataclasses.replace(job, jaxpr=pruned(job.jaxpr))
+    if cpu and schedule is Schedule.SOLVE and not _shares_work(job, inputs):
+        return looped(job.member, job.levels, job.own)
     most = max(_GROUP_BYTES[cpu] // working_bytes(job.jaxpr), 1)
-    together = grouped(job.member, job.levels, job.own, most)
-    if not cpu:
-        return together
-    small = dataclasses.replace(job, jaxpr=without_runtime(job.jaxpr))
-    fits = fits_one_kernel(small.jaxpr)
-    if schedule is Schedule.IN_GROUPS:
-        together = grouped(small.member, job.levels, job.own, _GROUP)
-    elif _goes_in_turn(job, schedule, inputs, fits):
-        return looped(job.member, job.levels, job.own, _compiled)
-    return _compiled(together) if job.levels else in_one_kernel(small.jaxpr, [])
+    return grouped(job.member, job.levels, job.own, most)
 
 
-def _compiled(fn: Callable[[list], list]) -> Callable[[list], list]:
-    def run(inputs: list) -> list:
-        closed = jax.make_jaxpr(fn)(inputs)
-        return in_one_kernel(without_runtime(closed.jaxpr), closed.consts)(inputs)
-
-    return run
-
-
-def _goes_in_turn(job: Job, schedule: Schedule, inputs: Sequence, fits: bool) -> bool:
-    """Whether members are better solved one by one, so that none waits for another.
-
-    They are not if they share a matrix product or a call to the host, nor if they are
-    many and small and each operation has to be dispatched.
-    """
-    if schedule is Schedule.KERNEL or not job.levels:
-        return False
-    if fits:
-        return True
+def _shares_work(job: Job, inputs: Sequence) -> bool:
+    """Whether members share a matrix product or a call to the host, or else the dispatch
+    of operations that are small. If not, each is solved alone, and waits for no other."""
     parts = equations(job.jaxpr)
     names = {eqn.primitive.name for eqn in parts}
     shared = [x for i, x in enumerate(inputs) if not any(own[i] for own in job.levels)]
     matrices = any(x.ndim > 1 and x.size > _SHARED_MATRIX for x in shared)
     products = matrices and not names.isdisjoint(("dot_general", "conv_general_dilated"))
     if products or job.jaxpr.effects or "foreign" in names:
-        return False
-    solves = Schedule.SOLVE, Schedule.SMALL_SOLVE
-    nested = any(eqn.params.get("schedule") in solves for eqn in parts)
-    return nested or schedule is Schedule.SOLVE or job.members(inputs) < MANY
+        return True
+    nested = any(eqn.params.get("schedule") is Schedule.SOLVE for eqn in parts)
+    small = all(
+        v.aval.size <= _SHARED_MATRIX
+        for eqn in parts
+        for v in eqn.outvars
+        if eqn.primitive.name == "mul"
+    )
+    return small and not nested and job.members(inputs) >= MANY

@@ -45,7 +45,6 @@ make_cpu_client = _optional(
     "jaxlib.xla_client.make_cpu_client",
     "Calling JAX from a Torch or TensorFlow function that JAX is calling back",
 )
-set_xla_metadata = _optional("jax.experimental.xla_metadata.set_xla_metadata", "A kernel")
 set_current_trace = _optional("jax.extend.core.set_current_trace", "A solve on a mesh")
 take_current_trace = _optional("jax.extend.core.take_current_trace", "A solve on a mesh")
 

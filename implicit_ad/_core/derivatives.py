@@ -23,10 +23,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .. import _native as native
 from .._compile.context import spanned
 from .._compile.devices import sum_over_span
+from .._compile.jaxprs import by_value
+from .._compile.kernels import has_kernels, lower_plainly, lower_with_kernels
 from .._compile.trees import stop_gradient
-from .._compile.unstable import ShapedArray, ad, primitive
+from .._compile.unstable import ShapedArray, ad, mlir, primitive
 from .failure import OnFailure, raise_on
 from .results import Code, first_failure
 from .vectors import Count, Flag, all_finite
@@ -104,8 +107,39 @@ def _bind(form: _Form, operands: Sequence[tuple[_Role, Any]]) -> list[Array]:
     return _form_p.bind(*arrays, form=dataclasses.replace(form, roles=roles))
 
 
+@dataclasses.dataclass(frozen=True)
+class _Member:
+    """A form without its batch. Equal ones share a trace, however many places need it."""
+
+    treedef: Any
+    static: Derivatives = dataclasses.field(compare=False)
+    key: Any
+    members: Any
+    operands: tuple[tuple[int, int], ...]  # The slot and the position of each.
+    output_count: int
+    wanted: tuple[int, ...]
+
+    @classmethod
+    def of(cls, form: _Form) -> "_Member":
+        own = zip(
+            *(role.batched for role in form.roles if role.slot == _DATA), strict=True
+        )
+        return cls(
+            treedef=form.treedef,
+            static=form.static,
+            key=by_value(form.static),
+            members=math.prod(itertools.compress(form.batch, map(any, own))),
+            operands=tuple((role.slot, role.position) for role in form.roles),
+            output_count=form.output_count,
+            wanted=tuple(i for i, _ in form.results),
+        )
+
+
 def _evaluate(*arrays: Array, form: _Form) -> list[Array]:
-    fn: Any = functools.partial(_evaluate_member, form)
+    values = [i for i, role in enumerate(form.roles) if role.slot == _VALUE]
+    fn: Any = lambda *arrays: [arrays[i] for i in values]
+    if not values:
+        fn = functools.partial(_evaluate_member, _Member.of(form))
     for level, size in reversed(list(enumerate(form.batch))):
         axes = tuple(0 if role.batched[level] else None for role in form.roles)
         fn = jax.vmap(fn, axes, axis_size=size)
@@ -113,23 +147,21 @@ def _evaluate(*arrays: Array, form: _Form) -> list[Array]:
         return fn(*arrays)
 
 
-def _evaluate_member(form: _Form, *arrays: Array) -> list[Array]:
+@functools.partial(jax.jit, static_argnums=0)
+def _evaluate_member(form: _Member, *arrays: Array) -> list[Array]:
     slots: dict[int, dict[int, Array]] = {_DATA: {}, _POINT: {}}
-    for role, x in zip(form.roles, arrays, strict=True):
-        slots.setdefault(role.slot, {})[role.position] = x
-    if _VALUE in slots:
-        return list(slots[_VALUE].values())
+    for (slot, position), x in zip(form.operands, arrays, strict=True):
+        slots.setdefault(slot, {})[position] = x
     data, point = list(slots.pop(_DATA).values()), list(slots.pop(_POINT).values())
     rules = eqx.combine(jax.tree.unflatten(form.treedef, data), form.static)
-    own = zip(*(role.batched for role in form.roles if role.slot == _DATA), strict=True)
-    rules = rules.in_batch(math.prod(itertools.compress(form.batch, map(any, own))))
+    rules = rules.in_batch(form.members)
     used = lambda slot: jnp.stack([(x != 0).any() for x in slot.values()]).sum()
     needed = jnp.stack([sum_over_span(used(slot)) > 0 for slot in slots.values()]).all()
     given = _finite([x for slot in slots.values() for x in slot.values()])
 
     cotangent = slots.pop(_COTANGENT, None)
     directions = [[slot.get(i) for i in range(len(point))] for slot in slots.values()]
-    wanted = tuple(i for i, _ in form.results)
+    wanted = form.wanted
     rules.check(len(directions) + (cotangent is not None), cotangent is not None)
     if cotangent is None:
         results, code = rules.forward(point, directions)
@@ -214,4 +246,11 @@ def _batch(arrays: Sequence, axes: Sequence, *, form: _Form) -> tuple[list, list
     return out, [0] * len(out)
 
 
+def _lower(ctx: Any, *operands: Any, form: _Form) -> Any:
+    lower = lower_with_kernels if has_kernels(ctx) else lower_plainly
+    return lower(ctx, operands, lambda xs: _evaluate(*xs, form=form))
+
+
 _form_p = primitive("derivative", _evaluate, _abstract, _jvp, _transpose, _batch)
+mlir.register_lowering(_form_p, _lower)
+native.DEFINITIONS[_form_p.name] = _evaluate

@@ -1,7 +1,6 @@
 """What a failed solve does: raise, or give a NaN derivative that can be masked."""
 
 import enum
-import functools
 from typing import Any
 
 import equinox as eqx
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
 from .._compile.context import quiet
+from .._compile.failing import one_unless
 from .._compile.trees import is_inexact, is_tracer
 from .results import Code, Messages
 
@@ -49,7 +49,7 @@ def raise_on(code: Int[Array, ""], tree: PyTree, texts: Messages = _PLAIN) -> Py
         return tree
     # Tangents and cotangents go through `passed` as well, so that the check survives
     # in a program that returns only a derivative.
-    passed = _one_unless(code, texts)
+    passed = one_unless(code, texts)
 
     def after_check(x: Any) -> Any:
         if eqx.is_array(x) and x.dtype == bool:
@@ -57,9 +57,3 @@ def raise_on(code: Int[Array, ""], tree: PyTree, texts: Messages = _PLAIN) -> Py
         return x * passed.astype(x.dtype) if is_inexact(x) else x
 
     return jax.tree.map(after_check, tree)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _one_unless(code: Int[Array, ""], texts: Any) -> Array:
-    """It raises or, where Equinox is set not to, is NaN."""
-    return eqx.branched_error_if(jnp.float32(1), code != Code.success, code, texts)

@@ -197,14 +197,22 @@ class Messages:
     """Indexed by a code, plus the number of codes for each of the `constraints`' names up
     to the one that is to blame."""
 
-    constraints: Any = None
+    # The name, the shape and the number of rows of each array of constraints.
+    constraints: tuple[tuple[str, tuple[int, ...], int], ...] = ()
 
     def __getitem__(self, key: int) -> str:
         blamed, code = divmod(key, len(Code))
-        worst = (
-            f" The worst constraint is {self.constraints[blamed - 1]}." if blamed else ""
-        )
+        worst = f" The worst constraint is {self._name(blamed - 1)}." if blamed else ""
         return Code(code).message + worst
+
+    def _name(self, row: int) -> str:
+        """As the user would index it."""
+        for name, shape, size in self.constraints:
+            if row < size:
+                index = np.unravel_index(row % int(np.prod(shape)), shape)
+                return f"`{name}{list(map(int, index)) if shape else ''}`"
+            row -= size
+        raise IndexError(row)
 
 
 class Result(eqx.Module):

@@ -12,6 +12,7 @@ import numpy as np
 from .._compile.context import portable, spanned
 from .._compile.formulas.code import MAX_STRAIGHT
 from .._compile.formulas.reading import Jacobian
+from .._compile.kernels import ENABLED
 from .._compile.tracing import trace
 from .._core.mistakes import wrong_kind
 from .._core.tolerance import tightened
@@ -96,8 +97,8 @@ def _symbolic(system: System) -> Backend | None:
     plan = None if pattern is None else plan_for(pattern)
     if plan is None or len(plan.filled) > max(_MAX_TINY**2, n * n / 2):
         return None
-    # A long graph is a long loop, in which an accelerator would idle.
-    if plan.factorisation.size > MAX_STRAIGHT and jax.default_backend() != "cpu":
+    in_kernels = ENABLED and jax.default_backend() == "cpu" and not portable.value
+    if plan.factorisation.size > MAX_STRAIGHT and not in_kernels:
         return None
     return SymbolicLU("tiny" if n <= _MAX_TINY else "sparse", plan, stepper=True)
 

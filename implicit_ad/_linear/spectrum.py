@@ -8,6 +8,8 @@ from .._compile.calls import in_turn
 from .._core.vectors import Flag, Vector
 
 _MAX_SWEEPS = 30
+# With no more columns, rotations are about as quick as the library, and fit a kernel.
+_MAX_ROTATED = 16
 
 
 def spectrum(factor: Array, matrix: Array, gram: Flag, plain: bool) -> tuple:
@@ -23,7 +25,9 @@ def spectrum(factor: Array, matrix: Array, gram: Flag, plain: bool) -> tuple:
     either = jnp.where(gram, factor, jnp.pad(shifted, ((0, len(factor) - n), (0, 0))))
     either = jnp.where(jnp.isfinite(either), either, 0)
     library = lambda x: jax.lax.linalg.svd(x, full_matrices=False)[1:]
-    sigma, vectors = _jacobi(either) if plain else in_turn(library, either)
+    sigma, vectors = (
+        _jacobi(either) if plain or n <= _MAX_ROTATED else in_turn(library, either)
+    )
     values = jnp.where(gram, sigma, sigma - shift)
     values = jnp.where(jnp.abs(values) > 4 * n**0.5 * eps * sigma.max(), values, 0)
     return jnp.where(gram, values**2, values), vectors

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from .._compile.calls import as_solve, in_groups, unless_many
+from .._compile.calls import as_solve, one_kernel, unless_many
 from .._compile.context import cannot_tighten, step_limit
 from .._compile.trees import stop_gradient, take, when
 from .._core.failure import OnFailure
@@ -114,14 +114,13 @@ def solve(kind: Any, fn: Callable, y0: PyTree, args: Any, **keywords: Any) -> So
 @eqx.filter_jit
 def _iterate(inputs: tuple[Problem, Method, Vector], settings: tuple) -> Outcome:
     (problem, solver, y), (steps, *watched) = inputs, settings
-    size = max(y.size, problem.fn.program.shape[0].size)
 
     def run(inputs: Any, skip: Any = False) -> Outcome:
         driver = Driver(*inputs, *settings)
-        return as_solve(lambda: driver.run(skip), size)
+        return as_solve(lambda: driver.run(skip))
 
     def run_many(inputs: Any) -> Outcome:
-        outcome, settled = in_groups(lambda: plain_newton(inputs[0], inputs[2], steps))
+        outcome, settled = one_kernel(lambda: plain_newton(inputs[0], inputs[2], steps))
         return when(~settled, lambda: run(inputs, settled), outcome)
 
     plain = type(solver) in (Newton, Robust) and problem.box is None
@@ -139,7 +138,7 @@ def _complement(inputs: tuple, settings: tuple) -> tuple[Outcome, dict]:
     def stage(y: Vector, k: Any) -> tuple[Vector, Outcome]:
         smoothed, steps = replace(problem, smoothing=k), 0
         if type(solver) is Robust and not problem.unrolled and y.size > _MAX_WITHOUT_PATH:
-            y, steps = as_solve(lambda: follow(smoothed, y, settings[0]), y.size)
+            y, steps = as_solve(lambda: follow(smoothed, y, settings[0]))
         outcome = _iterate((smoothed, solver, y), settings)
         counts = {"factorisations": outcome.stats.factorisations + steps}
         return outcome.y, replace(outcome, stats=replace(outcome.stats, **counts))

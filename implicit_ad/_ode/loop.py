@@ -65,7 +65,7 @@ def integrate(
     earlier solve has found. A large batch does not keep a history that is `spare`."""
     problem = stop_gradient(problem)
     solve = lambda: _integrate(_Loop(problem, not in_units), tape, skip)
-    run, history = as_solve(solve, problem.y0.size, spare=spare)
+    run, history = as_solve(solve, spare=spare)
     return dataclasses.replace(run, history=history)
 
 
@@ -93,9 +93,8 @@ def _integrate(
         report_end("odeint", state.stats.code == Code.success)
     ys, segments = jax.tree.map(lambda x: x[:-1], (buffers.ys, buffers.segments))
     tolerance = loop.in_units(state).equation.tolerance
-    return Trajectory(
-        ys, state.node, segments, state.stats, tolerance, None
-    ), buffers.history
+    history = buffers.history and buffers.history.up_to(problem, state.stats.steps)
+    return Trajectory(ys, state.node, segments, state.stats, tolerance, None), history
 
 
 def _unfinished(carry: tuple) -> Flag:

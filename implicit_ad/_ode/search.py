@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._compile.kernel import unfusing
 from .._compile.trees import select, take
 from .._core.vectors import Flag, Scalar, matmul
 from .segment import Segment
@@ -80,7 +79,9 @@ def first_crossing(
 
     def narrow(old: Bracket, samples: Samples, rounds: Int[Array, ""]) -> tuple:
         # Two copies of the sampling may round to different sides, and lose a crossing.
-        (zones,), _ = unfusing([jnp.concatenate([old.zone[None], samples.zone[1:]])])
+        zones = jax.lax.optimization_barrier(
+            jnp.concatenate([old.zone[None], samples.zone[1:]])
+        )
         hits = jax.vmap(crosses)(zones[:-1], zones[1:])
         dips = _may_dip(samples, noise) & (zones[:-1] == zones[1:])
         flagged = (hits | (dips & (2 * rounds < _MAX_ROUNDS))).any(axis=1)

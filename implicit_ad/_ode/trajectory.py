@@ -4,7 +4,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._compile.trees import put, rows_like
+from .._compile.logs import only_rows
+from .._compile.trees import put, rows_like, take
 from .._core.tolerance import Tolerance
 from .._core.vectors import Count, Flag
 from .problem import Decision, Node, Problem
@@ -39,13 +40,26 @@ class History(eqx.Module):
 
     @classmethod
     def empty(cls, problem: Problem, node: Node, tape: Tape | None) -> "History":
-        return cls(rows_like(problem.undecided(node), problem.max_steps + 1), tape)
+        rows = rows_like(problem.undecided(node), problem.max_steps + 1)
+        return cls(rows, tape).up_to(problem, jnp.int32(0))
+
+    def up_to(self, problem: Problem, steps: Count) -> "History":
+        """Itself, where only the decisions of so many `steps` cost any work. A dense
+        solution keeps its history, so all of that is filled."""
+        if problem.dense:
+            return self
+        return History(only_rows(self.decisions, jnp.maximum(steps, 1)), self.tape)
 
     def record(self, i: Count, node: Node, decision: Decision, wanted: Flag) -> "History":
         """A rejected step's row is overwritten, or lies beyond the last."""
         row = jnp.where(wanted, i, len(self.decisions.t1) - 1)
         tape = self.tape and self.tape.record(i, node, wanted)
         return History(put(self.decisions, row, decision), tape)
+
+
+def decision_at(decisions: Decision, i: Count, steps: Count) -> Decision:
+    """That of step `i`. A member of a batch that has fewer `steps` gets its last."""
+    return take(decisions, jnp.maximum(jnp.minimum(i, steps - 1), 0))
 
 
 class Trajectory(eqx.Module):

@@ -1,10 +1,7 @@
 """A JAX that lacks the unstable functions that single features need."""
 
-import os
 import subprocess
 import sys
-
-from tests.compilation import quick_environment
 
 WITHOUT = """
 import sys
@@ -30,7 +27,7 @@ for refused in (nesting.refuse_after_fork, lambda: nesting.run_nested(abs, [1.0]
 
 
 def test_solves_work_and_only_the_feature_refuses():
-    options = {"env": os.environ | quick_environment(), "timeout": 300, "text": True}
+    options = {"timeout": 300, "text": True}
     done = subprocess.run([sys.executable, "-c", WITHOUT], capture_output=True, **options)
     assert done.returncode == 0, done.stderr
     slope, forked, nested = done.stdout.splitlines()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from implicit_ad._compile.formulas import code
+from implicit_ad._compile import kernels
 from implicit_ad._compile.formulas.reading import Jacobian, with_formulas
 from implicit_ad._compile.jaxprs import equations
 from implicit_ad._compile.tracing import trace
@@ -51,10 +51,9 @@ def gathered(fn):
     return with_formulas(trace(lambda _, x: fn(x), None, POINTS[0]))
 
 
-@pytest.fixture(params=["straight", "table"])
+@pytest.fixture(params=["kernel", "xla"])
 def _form(request, monkeypatch):
-    if request.param == "table":
-        monkeypatch.setattr(code, "MAX_STRAIGHT", 0)
+    monkeypatch.setattr(kernels, "ENABLED", request.param == "kernel")
     yield
     jax.clear_caches()
 

@@ -1,17 +1,14 @@
 """Runs `on_four_devices.py`, since a process fixes its devices when it starts JAX."""
 
-import os
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
-from tests.compilation import quick_environment
 from tests.linear.on_four_devices import CHECKS
 
 COMMAND = [sys.executable, str(Path(__file__).with_name("on_four_devices.py"))]
 OUTPUT = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-OUTPUT["env"] = os.environ | quick_environment()
 
 
 def test_on_four_devices():

@@ -3,11 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import implicit_ad as iad
 
-pytestmark = pytest.mark.optimised
 TS = np.linspace(0, 1, 5)
 
 

@@ -9,8 +9,6 @@ import implicit_ad as iad
 from tests.nonlinear.awkward import NOT_ROOTS, ROOTS
 from tests.nonlinear.cubic import POSED, exact
 
-pytestmark = pytest.mark.optimised
-
 
 @pytest.mark.parametrize("solve", POSED)
 def test_a_large_batch_has_each_members_value_and_derivative(solve):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import implicit_ad as iad
-from tests.compilation import counting_compilations, quick_environment
+from tests.compilation import counting_compilations
 from tests.nonlinear.cubic import POSED, as_kind, exact
 
 OBJECTIVES = [iad.minimise, iad.least_squares]
@@ -67,7 +67,7 @@ for solve, fn in [
 ]:
     print(*jax.jit(jax.value_and_grad(lambda p: solve(fn, 0.5, p).value))(1.0))
 """
-    env = os.environ | quick_environment() | {"EQX_ON_ERROR": "nan"}
+    env = os.environ | {"EQX_ON_ERROR": "nan"}
     printed = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
     assert printed.split() == ["nan"] * 8
 

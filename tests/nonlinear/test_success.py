@@ -13,8 +13,6 @@ import implicit_ad as iad
 from tests.linear.problems import laplacian
 from tests.nonlinear.awkward import NOT_ROOTS, ROOTS
 
-pytestmark = pytest.mark.optimised
-
 SCALES = [1e-12, 1.0, 1e12]
 ROOT_FINDERS = {
     "robust": None,

@@ -3,12 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import implicit_ad as iad
-from implicit_ad._compile import calls, schedules
-
-pytestmark = pytest.mark.optimised
+from implicit_ad._compile import calls, kernels, schedules
 
 
 def chain(k, **options):
@@ -29,7 +26,8 @@ def test_a_hundred_thousand_gradients_plan_little_memory():
 
 
 def test_a_batch_that_runs_in_groups_solves_again_for_its_gradients(monkeypatch):
-    monkeypatch.setattr(schedules, "_goes_in_turn", lambda *_: False)
+    monkeypatch.setattr(kernels, "ENABLED", False)
+    monkeypatch.setattr(schedules, "_shares_work", lambda *_: True)
     monkeypatch.setattr(schedules, "_GROUP_BYTES", {True: 2**20})
     monkeypatch.setattr(calls, "_SPARE_BYTES", 2**20)
     ks, slope = jnp.linspace(2, 9, 22).reshape(2, 11), jax.grad(chain)

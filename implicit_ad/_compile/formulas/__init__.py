@@ -2,5 +2,5 @@
 
 A model of a few hundred rate laws is thousands of equations to JAX, and each derivative
 of it several times as many. As a graph it is differentiated in milliseconds, its Jacobian
-is sparse by construction, and a large one runs from a table, which needs no compiling.
+is sparse by construction, and a kernel is written straight from it.
 """

@@ -27,7 +27,7 @@ _PARTIALS: dict[str, Callable[..., Sequence[int]]] = {
     "sub": lambda f, out, a, b: (f.one, f("neg", f.one)),
     "neg": lambda f, out, a: [f("neg", f.one)],
     "mul": lambda f, out, a, b: (b, a),
-    "div": lambda f, out, a, b: (_over(f, b), f("neg", f("mul", out, _over(f, b)))),
+    "div": lambda f, out, a, b: (f.one, f("neg", out)),
     "exp": lambda f, out, a: [out],
     "expm1": lambda f, out, a: [f("add", out, f.one)],
     "log": lambda f, out, a: [_over(f, a)],
@@ -42,6 +42,12 @@ _PARTIALS: dict[str, Callable[..., Sequence[int]]] = {
     "max": _extreme,
     "min": _extreme,
 }
+
+
+def _common_factor(f: Builder, name: str, operands: Sequence[int]) -> int:
+    """What `_PARTIALS` leaves out. The slope of `a / b` is `(da - (a / b) db) / b`, which
+    stays in range where `a / b**2` would not."""
+    return _over(f, operands[1]) if name == "div" else f.one
 
 
 def _add_term(f: Builder, total: int, factor: int, x: int) -> int:
@@ -72,6 +78,8 @@ def slopes(f: Builder, outputs: Sequence[int], seeds: Slopes) -> list[dict[int, 
             for x, factor in zip(operands, factors, strict=True):
                 for key, slope in found.get(x, {}).items():
                     new[key] = _add_term(f, new.get(key, f.zero), factor, slope)
+            common = _common_factor(f, name, operands)
+            new.update({key: f("mul", common, slope) for key, slope in new.items()})
     return [found.get(place, {}) for place in outputs]
 
 
@@ -116,7 +124,8 @@ def transposed(
             add(operands[1], f.one, f(name, operands[0], bars[place], f.zero))
             add(operands[2], f.one, f(name, operands[0], f.zero, bars[place]))
             continue
+        bar = f("mul", _common_factor(f, name, operands), bars[place])
         for x, factor in zip(operands, _PARTIALS[name](f, place, *operands), strict=True):
             if x in varying:
-                add(x, factor, bars[place])
+                add(x, factor, bar)
     return f.graph([bars.get(inputs[i], f.zero) for i in linear])

@@ -12,13 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..mapping import Levels, batch_shape, mapped
+from ... import _native as native
+from ..kernels import ENABLED, has_kernels, lower_plainly
+from ..mapping import Levels, batch_shape
 from ..trees import replace
 from ..unstable import ShapedArray, ad, lowering_target, mlir, primitive
 from . import calculus, code
 from .graph import Graph
 
 Shape = tuple[int, ...]
+
+# So many operations take ten times as long as waking another thread.
+_THREADED = 500_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,22 +63,37 @@ def _entries(shapes: Sequence[Shape], chosen: Sequence[int]) -> tuple[int, ...]:
     return tuple(k for i in chosen for k in range(ends[i], ends[i + 1]))
 
 
-def _run(*arrays: Array, call: Call, cpu: bool = False) -> list[Array]:
+def _run(*arrays: Array, call: Call) -> list[Array]:
     levels, sizes = call.levels, map(math.prod, call.outputs)
     pairs = zip(arrays, call.inputs, map(sum, call.batched), strict=True)
     flat = [x.reshape(*x.shape[:rank], math.prod(shape)) for x, shape, rank in pairs]
     parts = np.split(np.array(call.graph.outputs), np.cumsum(list(sizes))[:-1])
-    if call.graph.size <= code.MAX_STRAIGHT:
-        flat = code.straight(call.graph, flat, parts, levels, cpu)
-    else:
-        flat = mapped(functools.partial(code.tabulated, call.graph, parts), levels)(flat)
+    flat = code.straight(call.graph, flat, parts, levels)
     return [x.reshape(x.shape[:-1] + s) for x, s in zip(flat, call.outputs, strict=True)]
+
+
+def _in_kernel(*arrays: Array, call: Call) -> list[Array]:
+    types = lambda shapes: [ShapedArray(shape, arrays[0].dtype) for shape in shapes]
+    inputs, outputs = types(call.inputs), types(call.outputs)
+    block = native.scalars_block(call.graph, inputs, outputs)
+    member = lambda *xs: native.run(block, xs, outputs)
+    if not call.levels:
+        return member(*arrays)
+    work = call.graph.size * math.prod(batch_shape(arrays, call.levels))
+    return native.each(
+        jax.make_jaxpr(member)(*inputs), arrays, call.batched, work > _THREADED
+    )
 
 
 def _lower(ctx: Any, *arrays: Any, call: Call) -> Any:
     platforms, _, exported = lowering_target(ctx)
-    run = functools.partial(_run, call=call, cpu=platforms == ("cpu",) and not exported)
-    return mlir.lower_fun(run, multiple_results=True)(ctx, *arrays)
+    # On several devices each makes all of a kernel's results, which only a long one is worth.
+    long = ENABLED and call.graph.size > code.MAX_STRAIGHT
+    if not (has_kernels(ctx) or (long and platforms == ("cpu",) and not exported)):
+        return lower_plainly(ctx, arrays, lambda xs: _run(*xs, call=call))
+    plain = [ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
+    block = native.read(jax.make_jaxpr(functools.partial(_in_kernel, call=call))(*plain))
+    return native.lower(ctx, *arrays, block=block)
 
 
 def _abstract(*arrays: Any, call: Call) -> list[ShapedArray]:
@@ -136,3 +156,4 @@ def _batch(arrays: Sequence, axes: Sequence, *, call: Call) -> tuple[list, list]
 
 formulas_p = primitive("formulas", _run, _abstract, _jvp, _transpose, _batch)
 mlir.register_lowering(formulas_p, _lower)
+native.DEFINITIONS[formulas_p.name] = _in_kernel

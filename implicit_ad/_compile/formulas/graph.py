@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -39,7 +40,12 @@ class Graph:
         return self._hash
 
     def __repr__(self) -> str:
-        return f"Graph({self.size} operations)"
+        return f"Graph({self.size} operations, {self._digest})"
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        text = repr((self.nodes, self.outputs))
+        return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
     @functools.cached_property
     def _hash(self) -> int:

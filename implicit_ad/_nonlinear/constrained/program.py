@@ -11,7 +11,6 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, PyTree
 
 from ..._compile.context import quiet
@@ -41,20 +40,17 @@ class Rows:
     def __len__(self) -> int:
         return sum(self.sizes)
 
-    def __getitem__(self, row: int) -> str:
-        """Its name, as the user would index it."""
+    @property
+    def names(self) -> tuple[tuple[str, tuple[int, ...], int], ...]:
+        """That of each array, with its shape and its number of rows."""
+        found = []
         for kind, layout in zip(KINDS, self.layouts, strict=True):
-            if layout is None:
-                continue
-            leaves = jax.tree.unflatten(layout.treedef, range(len(layout.shapes)))
-            for path, i in jax.tree.leaves_with_path(leaves):
-                if row < layout.sizes[i]:
-                    shape = layout.shapes[i]
-                    index = np.unravel_index(row % int(np.prod(shape)), shape)
-                    where = str(list(map(int, index))) if shape else ""
-                    return f"`{kind}(y, args){jax.tree_util.keystr(path)}{where}`"
-                row -= layout.sizes[i]
-        raise IndexError(row)
+            if layout is not None:
+                leaves = jax.tree.unflatten(layout.treedef, range(len(layout.shapes)))
+                for path, i in jax.tree.leaves_with_path(leaves):
+                    name = f"{kind}(y, args){jax.tree_util.keystr(path)}"
+                    found.append((name, layout.shapes[i], layout.sizes[i]))
+        return tuple(found)
 
     def unflatten(self, multipliers: Vector) -> Multipliers:
         def shaped(layout: Layout | None, part: Vector) -> PyTree:

@@ -73,7 +73,7 @@ def solve_constrained(kind: Any, fn: Any, y0: PyTree, args: Any, given: Any) -> 
     usable = ok | (given.accept_unconverged & (code == Code.max_steps))
     run = Run(on_failure is OnFailure.RAISE, None, correction)
     z, aux = differentiable((adjoint, near, z, run), usable, given.has_aux)
-    result = ConstrainedResult.of(code, worst, program.rows)
+    result = ConstrainedResult.of(code, worst, program.rows.names)
     failure = jnp.where(usable, 0, result._key)
     z, aux, ok = on_failure.report(failure, (z, aux, ok), result._messages)
     stats = vars(stats) | {"linear_solver": Label(backend.name)}
@@ -141,7 +141,7 @@ def _iterate(inputs: tuple, settings: tuple) -> tuple:
         smoothed = (code == 0) & (smoothing > 0)
         return outcome, select(smoothed, centre, outcome[0]), smoothed | (smoothing == 0)
 
-    (best, code, stats, history), centre, sound = as_solve(run, size)
+    (best, code, stats, history), centre, sound = as_solve(run)
     joined = lambda best: jnp.concatenate([best.y, program.split(best.multipliers)[0]])
     correction = jnp.zeros(size, y.dtype).at[: y.size].set(centre.correction)
     scales = _scales(program, centre, smoothing)

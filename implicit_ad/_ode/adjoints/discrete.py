@@ -177,7 +177,7 @@ class Retraced(Derivatives):
             report, failed = refined(sweep, course, self.rtol)
             return report, jnp.where(failed, jnp.int32(Code.derivative_max_steps), code)
 
-        return as_solve(run, problem.y0.size, anchor=self.stats.steps)
+        return as_solve(run, anchor=self.stats.steps)
 
     def _course(self, problem: Problem, taped: bool) -> tuple[Course, Count]:
         """The value's steps or, if they will not serve, those of another solve."""
@@ -190,7 +190,7 @@ class Retraced(Derivatives):
         assert history is not None
         history = history if taped else dataclasses.replace(history, tape=None)
         steps = jnp.where(code == Code.success, stats.steps, 0)
-        return Course(history, steps, stats.reached), code
+        return Course(history.up_to(problem, steps), steps, stats.reached), code
 
 
 def _own_code(value: Stats, own: Stats) -> Count:

@@ -44,9 +44,8 @@ class ForwardSweep(Sweep):
         return [ys, *floats(blank(self.problem.start))]
 
     def run(self, course: Course, focus: Focus | None) -> Outcome:
-        decisions = course.history.decisions
         variation = Variation(focus.rehearsing) if focus else None
-        recurrence = Recurrence.of(self.problem, decisions, self.directions, variation)
+        recurrence = Recurrence.of(self.problem, course, self.directions, variation)
         queries, carry = recurrence.queries(self.point), recurrence.start(self.point)
         count, readout = len(self.problem.ts), recurrence.readout(self.point)
 

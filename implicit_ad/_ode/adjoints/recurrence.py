@@ -20,7 +20,7 @@ from ..problem import Decision, Node, Problem, output
 from ..segment import Segment
 from ..steppers.base import Step
 from ..tangents import Dual, push
-from ..trajectory import History
+from ..trajectory import History, decision_at
 
 # As `Problem.errors`: at the end of a step, and inside it.
 Errors = Float[Array, "2 n"]
@@ -58,12 +58,12 @@ class Recurrence:
     def of(
         cls,
         problem: Problem,
-        decisions: Decision,
+        course: "Course",
         directions: list[Slot],
         variation: Variation | None = None,
     ) -> "Recurrence":
         def step(point: list[Array], node: Node, i: Count, kicks: Errors | None) -> tuple:
-            moved, decision = with_floats(problem, point), take(decisions, i)
+            moved, decision = with_floats(problem, point), course.decision(i)
             if variation is not None:
                 node = _varied(moved, node, decision.t1, i, variation)
             step, segment = moved.attempt(node, decision.t1)
@@ -123,9 +123,12 @@ class Course:
     reached: Count
     stale: Any = False
 
+    def decision(self, i: Count) -> Decision:
+        return decision_at(self.history.decisions, i, self.steps)
+
     def covers(self, problem: Problem, i: Count, j: Count) -> Flag:
         """Whether step `i` reaches the time of output `j`."""
-        return problem.covers(take(self.history.decisions, i), take(problem.ts, j))
+        return problem.covers(self.decision(i), take(problem.ts, j))
 
 
 def map_nodes(fn: Callable[[Node], Any], carry: PyTree) -> PyTree:

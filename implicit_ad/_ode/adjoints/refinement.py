@@ -21,6 +21,7 @@ from jaxtyping import Array, Float
 
 from ..._compile.batching import shared_max
 from ..._compile.devices import max_over_span
+from ..._compile.logs import only_rows
 from ..._compile.trees import put, select, take, with_floats
 from ..._compile.unstable import unvmap_any, unvmap_max
 from ..._core.derivatives import Slot
@@ -187,7 +188,7 @@ def refined(sweep: Sweep, course: Course, rtol: Scalar) -> tuple[Report, Flag]:
         full=no,
         steps=course.steps,
         history=course.history,
-        misses=jnp.zeros(problem.max_steps + 1, jnp.float32),
+        misses=only_rows(jnp.zeros(problem.max_steps + 1, jnp.float32), course.steps),
         report=Report(
             sweep.zeros(), zero, zero, zero, jnp.zeros(sum(groups.sizes), dtype)
         ),

@@ -119,7 +119,7 @@ class ReverseSweep(Sweep):
         return Layout.of(gradient).flatten(gradient).astype(self.problem.y0.dtype)
 
     def run(self, course: Course, focus: Focus | None) -> Outcome:
-        steps_of = self.problem, course.history.decisions, self.directions
+        steps_of = self.problem, course, self.directions
         plain = Recurrence.of(*steps_of)
         first, pull_start = _vjp(self._at(plain.start), self._chosen)
         reads = self._at(lambda point: (plain.queries(point), plain.readout(point)))

@@ -6,11 +6,12 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from ..._compile.trees import put, select, take
+from ..._compile.trees import put, select
 from ..._compile.unstable import unvmap_max
 from ..._core.vectors import Count, Flag, Scalar
 from ..controller import smallest_step
 from ..problem import Decision, Problem
+from ..trajectory import decision_at
 from .layer import Layer
 
 
@@ -29,8 +30,8 @@ def split(
 
     def wish(decisions: Decision, i: Count) -> tuple[Decision, Scalar, Count]:
         """A step, its start, and how many more it should become."""
-        row, before = take(decisions, i), take(decisions, jnp.maximum(i - 1, 0)).end
-        start = jnp.where(i > 0, before, problem.t0)
+        row, before = (decision_at(decisions, k, steps) for k in (i, i - 1))
+        start = jnp.where(i > 0, before.end, problem.t0)
         most = abs(row.end - start) / smallest_step(row.end)
         wanted = parts(i).astype(real)
         if layer is not None:

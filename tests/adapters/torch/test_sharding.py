@@ -1,10 +1,7 @@
 """`from_torch` on several devices, which a process must ask for before it starts JAX."""
 
-import os
 import subprocess
 import sys
-
-from tests.compilation import quick_environment
 
 SHARDED = """
 import jax, jax.numpy as jnp, numpy as np, torch
@@ -32,6 +29,6 @@ for compiled in (True, False):
 
 
 def test_split_and_shared_inputs_get_derivatives_under_shard_map():
-    options = {"env": os.environ | quick_environment(), "timeout": 300, "text": True}
+    options = {"timeout": 300, "text": True}
     done = subprocess.run([sys.executable, "-c", SHARDED], capture_output=True, **options)
     assert done.returncode == 0, done.stderr

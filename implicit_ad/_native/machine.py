@@ -1,0 +1,57 @@
+"""LLVM: compiling for a processor, and loading the result into this process."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+
+@functools.cache
+def llvm() -> Any:
+    """It takes a tenth of a second to load, which a program with no kernel is spared."""
+    import llvmlite.binding
+
+    llvmlite.binding.initialize_all_targets()
+    llvmlite.binding.initialize_all_asmprinters()
+    return llvmlite.binding
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    triple: str
+    cpu: str = ""
+    features: str = ""
+
+    @property
+    def vector_bytes(self) -> int:
+        """With narrower registers, two of them are used together."""
+        return 64 if "+avx512f" in self.features.split(",") else 32
+
+    def _target(self) -> Any:
+        target = llvm().Target.from_triple(self.triple)
+        # An object's code and its constants may be loaded any distance apart.
+        options = {"reloc": "static", "codemodel": "large", "jit": True}
+        return target.create_target_machine(self.cpu, self.features, opt=2, **options)
+
+    def compile(self, text: str) -> bytes:
+        """The object file of a module. Its context keeps every constant, so it has its own."""
+        with llvm().create_context() as context, self._target() as target:
+            with llvm().parse_assembly(text, context) as module:
+                module.triple, module.data_layout = target.triple, str(target.target_data)
+                module.verify()
+                return target.emit_object(module)
+
+    def load(self, objects: Iterable[bytes]) -> Any:
+        """An engine with `get_function_address`. The code lives as long as it does."""
+        module = llvm().parse_assembly("")
+        engine = llvm().create_mcjit_compiler(module, self._target())
+        for code in objects:
+            engine.add_object_file(llvm().ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        return engine
+
+
+@functools.cache
+def host() -> Machine:
+    features = llvm().get_host_cpu_features().flatten()
+    return Machine(llvm().get_process_triple(), llvm().get_host_cpu_name(), features)
