@@ -20,6 +20,7 @@ TYPES |= {"b": "i1", "f32": "float", "f64": "double", "ptr": "ptr"}
 PARAMETERS = "ptr %call, ptr %arena, i64 %group"
 # Code generation takes 13 µs an instruction up to this length, and then more and more.
 _PART = 2500
+_MAX_STORES = 32
 
 # Filled by `operations.py`.
 OPERATIONS: dict[str, Callable[..., "Scalar"]] = {}
@@ -99,6 +100,17 @@ class Part:
         self.lines: list[str] = []
         self.known: dict[Any, Any] = {}
         self.buffers: dict[Any, None] = {}
+
+    def text(self) -> Iterator[str]:
+        """Its lines. LLVM's scheduler compares every store with every access until it
+        meets a barrier, which costs no instruction."""
+        stores = 0
+        for line in self.lines:
+            yield line
+            stores = 0 if line.endswith(":") else stores + ("store " in line)
+            if stores >= _MAX_STORES:
+                stores = 0
+                yield 'call void asm sideeffect "", "~{memory}"()'
 
 
 class Code:

@@ -16,10 +16,16 @@ def llvm() -> Any:
     return llvmlite.binding
 
 
+# LLVM optimises an instruction in 20 µs, and only translates it in two. Code of more lines
+# outgrows the processor's caches, which then hold it up more than its quality does.
+_MAX_OPTIMISED = 50_000
+
+
 @dataclasses.dataclass(frozen=True)
 class Machine:
+    """It names no processor: scheduling for one doubles the time, and gains nothing."""
+
     triple: str
-    cpu: str = ""
     features: str = ""
 
     @property
@@ -27,15 +33,16 @@ class Machine:
         """With narrower registers, two of them are used together."""
         return 64 if "+avx512f" in self.features.split(",") else 32
 
-    def _target(self) -> Any:
+    def _target(self, level: int = 2) -> Any:
         target = llvm().Target.from_triple(self.triple)
         # An object's code and its constants may be loaded any distance apart.
         options = {"reloc": "static", "codemodel": "large", "jit": True}
-        return target.create_target_machine(self.cpu, self.features, opt=2, **options)
+        return target.create_target_machine("", self.features, opt=level, **options)
 
     def compile(self, text: str) -> bytes:
         """The object file of a module. Its context keeps every constant, so it has its own."""
-        with llvm().create_context() as context, self._target() as target:
+        level = 2 if text.count("\n") <= _MAX_OPTIMISED else 0
+        with llvm().create_context() as context, self._target(level) as target:
             with llvm().parse_assembly(text, context) as module:
                 module.triple, module.data_layout = target.triple, str(target.target_data)
                 module.verify()
@@ -53,5 +60,8 @@ class Machine:
 
 @functools.cache
 def host() -> Machine:
-    features = llvm().get_host_cpu_features().flatten()
-    return Machine(llvm().get_process_triple(), llvm().get_host_cpu_name(), features)
+    try:
+        features = llvm().get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot tell them on every Arm system.
+        features = ""
+    return Machine(llvm().get_process_triple(), features)

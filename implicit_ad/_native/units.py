@@ -73,7 +73,7 @@ def unit(machine: Machine, block: Block, inputs: tuple[int, ...], grouped: bool)
         head = f"internal void @part{part.number}" if part.number else f"void @{name}"
         lines += [f"define {head}({PARAMETERS}) noinline {_TRAITS} {{", "entry:"]
         lines += [f"%slots = getelementptr i8, ptr %arena, i64 {slots}"]
-        lines += [*map(definition, part.buffers), *part.lines, "ret void", "}"]
+        lines += [*map(definition, part.buffers), *part.text(), "ret void", "}"]
     for found in _VECTOR_FUNCTION.findall("".join(code.declared)):
         callees.append(_vector_function(machine, found[0], found[1], int(found[2])))
     size = aligned(slots + code.slot_bytes)

@@ -28,7 +28,7 @@ FLOAT_EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, np.inf, -np.inf, np.nan]
 
 def draw(rng, shape, dtype, edges=0.1):
     """Floats are quarters, so that sums and products are exact in any order."""
-    if dtype == np.bool_:
+    if np.dtype(dtype) == np.bool_:
         return rng.random(shape) < 0.5
     if np.issubdtype(dtype, np.complexfloating):
         parts = [draw(rng, shape, np.finfo(dtype).dtype, 0) for _ in range(2)]

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from tests.native.programs import program
-from tests.native.running import in_kernel, in_lanes
+from tests.native.running import in_kernel, in_lanes, one_by_one
 
 SEEDS = {"quick": 24, "long": 3000}
 
@@ -20,7 +20,10 @@ def test_a_random_program(seed):
     by_xla, alone = jax.jit(fn), in_kernel(fn)
     together = jax.device_get(in_lanes(fn, batched, threads=seed % 3 == 0)(*inputs))
     for i in range(members):
-        expected = by_xla(*member(i))
-        for x, y, z in zip(expected, alone(*member(i)), together, strict=True):
+        found, expected = alone(*member(i)), by_xla(*member(i))
+        if not all(np.array_equal(*pair, equal_nan=True) for pair in zip(found, expected, strict=True)):
+            # XLA's fusions have faults of their own, such as an index that is not clamped.
+            expected = one_by_one(jax.make_jaxpr(fn)(*member(i)), member(i))
+        for x, y, z in zip(expected, found, together, strict=True):
             np.testing.assert_array_equal(y, x, "alone", strict=True)
             np.testing.assert_array_equal(z[i], x, "in lanes", strict=True)
