@@ -1,8 +1,13 @@
 """Counting what is compiled."""
 
 import contextlib
+from unittest import mock
 
 import jax
+
+from implicit_ad._native.ffi import runtime
+from implicit_ad._native.machine import Machine
+from implicit_ad._native.units import unit
 
 
 @contextlib.contextmanager
@@ -17,3 +22,15 @@ def counting_compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@contextlib.contextmanager
+def generated_code():
+    """A list that gains the LLVM text of each function of a kernel, even a known one."""
+    seen, usual = [], Machine.compile
+    runtime()
+    unit.cache_clear()
+    with mock.patch.object(
+        Machine, "compile", lambda self, x: usual(self, seen.append(x) or x)
+    ):
+        yield seen

@@ -115,12 +115,12 @@ def _run(*inputs: Any, **params: Any) -> list:
 
 def _lower(ctx: Any, *inputs: Any, schedule: Schedule, **params: Any) -> Any:
     (platforms, alone, exported), job = lowering_target(ctx), _job(**params)
-    cpu = platforms == ("cpu",)
+    cpu, members = platforms == ("cpu",), math.prod(batch_shape(ctx.avals_in, job.levels))
     # An exported batch may have a symbolic size, which cannot be compared.
     if alone and not exported:
         # An input may be a broadcast, which takes no room.
         size = max(nbytes(ctx.avals_out), working_bytes(job.jaxpr))
-        refuse_unless_fits(size, math.prod(batch_shape(ctx.avals_in, job.levels)), cpu)
+        refuse_unless_fits(size, members, cpu)
 
     def for_xla() -> Callable[[list], list]:
         own_way = alone and (not exported or schedule is Schedule.IN_TURN_ON_ONE_CPU)
@@ -130,7 +130,7 @@ def _lower(ctx: Any, *inputs: Any, schedule: Schedule, **params: Any) -> Any:
     if not has_kernels(ctx):
         return lower_plainly(ctx, inputs, for_xla())
     return lower_with_kernels(
-        ctx, inputs, lambda xs: in_kernel(job, schedule, xs), for_xla
+        ctx, inputs, lambda xs: in_kernel(job, schedule, xs), members, for_xla
     )
 
 

@@ -13,6 +13,7 @@ import jax
 
 from .. import _native as native
 from .jaxprs import with_code
+from .memory import nbytes, refuse_unless_fits
 from .unstable import Jaxpr, Literal, eval_jaxpr, lowering_target, mlir
 
 Function = Callable[[list], list]
@@ -50,6 +51,7 @@ def lower_with_kernels(
     ctx: Any,
     operands: Sequence,
     fn: Function,
+    members: int,
     otherwise: Callable[[], Function] | None = None,
 ) -> Any:
     """`fn` as one kernel if it can be, and else `otherwise()`, or `fn`, in several."""
@@ -60,7 +62,11 @@ def lower_with_kernels(
             if not (block := native.read(closed)).names.isdisjoint(
                 ("while", "each", "fail")
             ):
-                return native.lower(ctx, *operands, block=block)
+                kernel = native.kernel(block)
+                refuse_unless_fits(
+                    kernel.arena + nbytes(ctx.avals_out), members, cpu=True
+                )
+                return native.lower(ctx, operands, kernel)
         except native.Unsupported:
             pass
         if otherwise is not None or closed is None:
@@ -131,7 +137,7 @@ def _as_kernel(eqns: list, blocks: dict, wanted: set[int]) -> list:
         values.update(
             zip(map(id, eqn.outvars), graph.inline(blocks[id(eqn)], xs), strict=True)
         )
-    block = native.finished(graph, [values[id(v)] for v in outputs])
+    block = native.without_dead_code(graph.block(values[id(v)] for v in outputs))
     working = [op for op in block.ops if op.name not in ("const", "view", "reshape")]
     if len(working) < _MIN_OPERATIONS and block.names.isdisjoint(
         ("call", "while", "fail")

@@ -247,8 +247,10 @@ def _batch(arrays: Sequence, axes: Sequence, *, form: _Form) -> tuple[list, list
 
 
 def _lower(ctx: Any, *operands: Any, form: _Form) -> Any:
-    lower = lower_with_kernels if has_kernels(ctx) else lower_plainly
-    return lower(ctx, operands, lambda xs: _evaluate(*xs, form=form))
+    evaluate = lambda xs: _evaluate(*xs, form=form)
+    if has_kernels(ctx):
+        return lower_with_kernels(ctx, operands, evaluate, math.prod(form.batch))
+    return lower_plainly(ctx, operands, evaluate)
 
 
 _form_p = primitive("derivative", _evaluate, _abstract, _jvp, _transpose, _batch)

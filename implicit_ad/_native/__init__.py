@@ -1,18 +1,19 @@
 """A program in, a CPU kernel out. It knows no solver.
 
-`read` turns a jaxpr into a `Block`, and `run` or `lower` puts that into a JAX program as
-one call of machine code.
+`read` turns a jaxpr into a `Block`, and `kernel` that into machine code. `run` and `lower`
+put a call of it into a JAX program.
 """
 
 from . import reading_arrays, reading_complex, reading_control  # noqa: F401
+from .cache import kernel
 from .lanes import MAX_TOGETHER
 from .primitives import each, failure_block, kernel_p, lower, run, scalars_block
 from .program import Block, Graph, Op, Type, Unsupported
+from .pruning import without_dead_code
 from .reading import (
     DEFINITIONS,
     MAX_ENTRIES,
     constant,
-    finished,
     read,
     read_equation,
     reader,
@@ -32,7 +33,8 @@ __all__ = [
     "constant",
     "each",
     "failure_block",
-    "finished",
+    "without_dead_code",
+    "kernel",
     "kernel_p",
     "lower",
     "read",

@@ -43,13 +43,21 @@ class Buffer:
     home: "Buffer | int | str | None" = None
     offset: int = 0
     version: int = 0
+    # The buffer with lanes that this one shows as plain numbers.
+    shows: "Buffer | None" = None
 
     @property
     def nbytes(self) -> int:
         return self.size * self.lanes * DTYPES[self.kind].itemsize
 
+    def plain(self) -> "Buffer":
+        """The same memory, with each lane as an entry. It is for use within one loop."""
+        return dataclasses.replace(self, size=self.size * self.lanes, lanes=1, shows=self)
+
     def pointer(self) -> str:
         """Its address, for an instruction that is written now."""
+        if self.shows is not None:
+            return self.shows.pointer()
         code = self.code
         code.part.buffers[self], self.last = None, code.tick()
         for start, needed in code.loops:

@@ -13,6 +13,7 @@ import jax
 from .ffi import as_text
 from .machine import host, llvm
 from .program import Block
+from .pruning import without_dead_code
 from .units import unit
 from .unstable import persistent_cache
 
@@ -26,6 +27,7 @@ class Kernel(NamedTuple):
 
 
 def kernel(block: Block) -> Kernel:
+    block = without_dead_code(block)
     if (cache := persistent_cache()) is None:
         return _generated(block)
     key = f"implicit_ad_kernel-{block.digest}-{_generator()}"

@@ -11,7 +11,7 @@ from . import arrays
 from .arrays import Array, Registers, entries, held, parts, reads, stored
 from .buffers import Buffer
 from .code import Code, Scalar
-from .loops import assign, is_written_out
+from .loops import assign, copy_by_lanes, is_written_out
 from .program import DTYPES, SMALL, Block, Shape
 
 # A formula of at most this cost is computed again by each loop that needs it.
@@ -144,11 +144,11 @@ class Frame:
     def store(self, values: Sequence[Array]) -> None:
         """Give each of `values` registers or a buffer of its own."""
         values = list(dict.fromkeys(values))
-        large = [x for x in values if x.size > SMALL]
-        copies = [self.empty(x.shape, x.kind, x.lanes) for x in large]
-        self.assign(copies, large, keep=False)
+        large = [x for x in values if x.size > SMALL or (x.scattered and x.size > 1)]
+        copies = {x: self.empty(x.shape, x.kind, x.lanes) for x in large}
+        self.assign(list(copies.values()), large, keep=False)
         for x in values:
-            x.become(copies.pop(0) if x.size > SMALL else self.in_registers(x))
+            x.become(copies.get(x) or self.in_registers(x))
 
     def shared(self, values: Sequence[Array]) -> list[Array]:
         """The formulas within `values` that are needed later, and are worth storing."""
@@ -170,12 +170,24 @@ class Frame:
         which includes the sources themselves if it is to `keep` them."""
         groups = dict[tuple, tuple[list, list]]()
         for target, source in zip(targets, sources, strict=True):
-            key = source.shape, source.rows, in_place or source.lanes * target.lanes > 1
+            apart = target.scattered or source.scattered
+            if apart and source.size > 1 and not in_place:
+                source = self.in_memory(source) if source.rows is None else source
+            by_lanes = apart and isinstance(source.base, Buffer) and not in_place
+            key = (
+                source.shape,
+                source.rows,
+                by_lanes,
+                in_place or source.lanes * target.lanes > 1,
+            )
             if source.size and (source.rows is None or source.rows.value != 0):
                 group = groups.setdefault(key, ([], []))
                 group[0].append(target)
                 group[1].append(source)
-        for (_, rows, _), (places, values) in groups.items():
+        for (_, rows, by_lanes, _), (places, values) in groups.items():
+            if by_lanes:
+                copy_by_lanes(self.code, places, values, rows)
+                continue
             extra = [x for x in self.shared(values) if keep or x not in values]
             copies = [self.empty(x.shape, x.kind, x.lanes) for x in extra]
             if rows is not None or not is_written_out(values):

@@ -67,7 +67,9 @@ def _dynamic_slice(frame: Frame, op: Op, x: Array, *starts: Array) -> Array:
     if x.fn is not None or (moves and isinstance(x.base, Registers) and not x.constant):
         x = frame.in_memory(x)
     result = _window(x, first, shape)
-    return frame.in_registers(result) if moves and result.size <= SMALL else result
+    if result.scattered or (moves and result.size <= SMALL):
+        frame.store([result])
+    return result
 
 
 @rule("dynamic_update_slice")

@@ -19,9 +19,10 @@ from .varying import lanes_of
 
 # What each member of a group reads of an input of up to this size is gathered once.
 _GATHERED = 1024
-# With more entries in an array, a member fills the vectors by itself, and a group's
-# arrays would leave the second cache.
-_MAX_IN_LANES = 8192
+# A member with larger arrays fills the vectors by itself. In lanes, its group would leave
+# the first cache and, if it has loops, wait for the slowest member. That takes longest if
+# there are too few groups to share among the threads.
+_MAX_IN_LANES, _MAX_IN_LANES_IF_FEW, _FEW = 512, 100, 64
 # The members that must run `together` are at most so many.
 MAX_TOGETHER = 16
 _ARITHMETIC = "add", "sub", "mul", "div", "dot", "scalars", "lu", "cholesky"
@@ -88,11 +89,15 @@ def run_group(
 
 def _width(op: Op, lanes: Sequence[int], vector_bytes: int) -> int:
     """How many members run at once."""
-    enough, (block,) = 1 << (math.prod(op.attrs.sizes) - 1).bit_length(), op.blocks
+    (block,), count = op.blocks, math.prod(op.attrs.sizes)
+    enough = 1 << (count - 1).bit_length()
     if op.name == "together":
         return enough
     largest, itemsize = _extent(block)
-    if max(lanes, default=1) > 1 or "together" in block.names or largest > _MAX_IN_LANES:
+    most = (
+        _MAX_IN_LANES_IF_FEW if count < _FEW and "while" in block.names else _MAX_IN_LANES
+    )
+    if max(lanes, default=1) > 1 or "together" in block.names or largest > most:
         return 1
     return min(enough, vector_bytes // itemsize)
 

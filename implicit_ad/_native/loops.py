@@ -76,7 +76,7 @@ def widest(arrays: Sequence[Array], vector_bytes: int) -> int:
     if any(x.lanes > 1 for x in arrays):
         return 1
     sizes = [DTYPES[x.kind].itemsize for x in (*arrays, *views(arrays)) if not x.constant]
-    return vector_bytes // max([4, *sizes])
+    return max(vector_bytes // max([4, *sizes]), 1)
 
 
 def fitting(width: int, size: int) -> int:
@@ -98,12 +98,7 @@ def assign(
     """
     shape, leaves = sources[0].shape, views([*targets, *sources])
     if rows is None and is_written_out(sources):
-        columns = [entries(code, x) for x in sources]
-        for target, column in zip(targets, columns, strict=True):
-            assert isinstance(target.base, Buffer)
-            for offset, x in zip(offsets_of(shape, target.strides), column, strict=True):
-                target.base.store(x, target.shift or code.index(0), target.start + offset)
-        return
+        return write_out(code, targets, sources)
     axes = merged(shape, range(len(shape)), leaves) or [Axis(0, 1)]
     sizes: list = [axis.size for axis in axes]
     if rows is not None and shape[0] == 1:
@@ -136,6 +131,43 @@ def assign(
             code.count_to(size, lambda i, _: body(index, i, 1), start=whole)
 
     nest(code, [(axis.number, n) for axis, n in zip(axes[:-1], sizes, strict=False)], row)
+
+
+def copy_by_lanes(
+    code: Code, targets: Sequence[Array], sources: Sequence[Array], rows: Scalar | None
+) -> None:
+    """As `assign`, between views of buffers where each lane has its own place."""
+
+    def own(view: Array, lane: Scalar) -> Array:
+        assert isinstance(view.base, Buffer)
+        n, shift = view.base.lanes, view.shift or code.index(0)
+        if shift.width > 1:
+            shift = code.pure(
+                "i64", 1, f"extractelement {code.typed(shift)}, {code.typed(lane)}"
+            )
+        whole = Array((), view.kind, 1, view.base.plain())
+        first = shift * n + lane if n > 1 else shift
+        return whole.view(
+            view.shape, [n * s for s in view.strides], n * view.start, first
+        )
+
+    def copy(lane: Scalar, _: list) -> None:
+        places, values = ([own(x, lane) for x in side] for side in (targets, sources))
+        if rows is None and sources[0].size <= SMALL:
+            return write_out(code, places, values)
+        assign(code, places, values, 0, rows)
+
+    code.count_to(max(x.lanes for x in (*targets, *sources)), copy)
+
+
+def write_out(code: Code, targets: Sequence[Array], sources: Sequence[Array]) -> None:
+    columns = [entries(code, x) for x in sources]
+    for target, column in zip(targets, columns, strict=True):
+        assert isinstance(target.base, Buffer)
+        for offset, x in zip(
+            offsets_of(target.shape, target.strides), column, strict=True
+        ):
+            target.base.store(x, target.shift or code.index(0), target.start + offset)
 
 
 def is_written_out(sources: Sequence[Array]) -> bool:

@@ -37,7 +37,11 @@ class Machine:
         target = llvm().Target.from_triple(self.triple)
         # An object's code and its constants may be loaded any distance apart.
         options = {"reloc": "static", "codemodel": "large", "jit": True}
-        return target.create_target_machine("", self.features, opt=level, **options)
+        # On many x86 processors these take several times as long as their single accesses.
+        slow = ",+prefer-no-gather,+prefer-no-scatter" * ("+avx2" in self.features)
+        return target.create_target_machine(
+            "", self.features + slow, opt=level, **options
+        )
 
     def compile(self, text: str) -> bytes:
         """The object file of a module. Its context keeps every constant, so it has its own."""

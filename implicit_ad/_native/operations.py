@@ -35,7 +35,9 @@ _LIBRARY = [
 ]
 VECTORISED = ["cos", "exp", "expm1", "log", "log1p", "pow", "sin", "tanh"]
 # Worth keeping in memory, rather than computing twice.
-COSTLY = frozenset((*_LIBRARY, *VECTORISED, "div", "rem", "sqrt", "rsqrt", "take"))
+COSTLY = frozenset(
+    (*_LIBRARY, *VECTORISED, "div", "rem", "logistic", "sqrt", "rsqrt", "take")
+)
 
 
 def _bits(x: Scalar) -> int:
@@ -296,7 +298,8 @@ OPERATIONS.update(
     | {f"{name}_to": _partial(_in_total_order, name) for name in ("eq", "lt", "le")}
     | {name: _bitwise(name) for name in ("and", "or", "xor")}
     | {name: _partial(intrinsic, name) for name in ("sqrt", "floor", "ceil", "fma")}
-    | {name: _partial(_elementary, name) for name in (*_LIBRARY, *VECTORISED)},
+    | {name: _partial(by_library, name) for name in _LIBRARY}
+    | {name: _partial(_elementary, name) for name in VECTORISED},
     add=_add,
     sub=_sub,
     mul=_mul,
@@ -308,6 +311,7 @@ OPERATIONS.update(
     max=_partial(_extreme, operator.gt),
     min=_partial(_extreme, operator.lt),
     clamp=lambda low, x, high: x.max(low).min(high),
+    logistic=lambda x: 1 / (1 + _elementary("exp", -x)),
     square=lambda x: x * x,
     rsqrt=lambda x: 1 / intrinsic("sqrt", x),
     pow=_pow,

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from .buffers import ALIGNMENT
-from .cache import kernel
+from .cache import Kernel, kernel
 from .ffi import TARGET, runtime
 from .lanes import Batch
 from .program import Block, Graph, Op, Type, Unsupported
@@ -98,13 +98,16 @@ def _read_kernel(graph: Graph, eqn: Any, *xs: int) -> list[int]:
     return called(graph, eqn.params["block"], xs)
 
 
-def lower(ctx: Any, *operands: Any, block: Block, **_: Any) -> Sequence[Any]:
-    """The lowering rule of a kernel. XLA provides its arena, as one more result."""
+def lower(ctx: Any, operands: Sequence[Any], compiled: Kernel) -> Sequence[Any]:
+    """A call of a kernel, for a lowering rule. XLA provides its arena, as one more result."""
     runtime()
-    compiled = kernel(block)
     arena = ShapedArray((compiled.arena + ALIGNMENT,), np.dtype(np.uint8))
     wider = ctx.replace(avals_out=[*ctx.avals_out, arena])
     return list(jax.ffi.ffi_lowering(TARGET)(wider, *operands, code=compiled.text))[:-1]
 
 
-mlir.register_lowering(kernel_p, lower, platform="cpu")
+def _lower(ctx: Any, *operands: Any, block: Block, **_: Any) -> Sequence[Any]:
+    return lower(ctx, operands, kernel(block))
+
+
+mlir.register_lowering(kernel_p, _lower, platform="cpu")

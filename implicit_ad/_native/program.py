@@ -1,8 +1,8 @@
 """What a kernel is made from: a block of operations on numbered arrays.
 
 A block is a pure function. Its values are numbered in order: first its inputs, and then
-the results of each operation. It is named by a digest of what it computes, so equal
-blocks are one object, and are compiled once however often they were traced.
+the results of each operation. Equal blocks are one object, so they
+are compiled once however often they were traced.
 """
 
 import dataclasses
@@ -60,12 +60,18 @@ class Block:
     inputs: tuple[Type, ...]
     ops: tuple[Op, ...]
     outputs: tuple[int, ...]
-    digest: str
     # What analyses have found, by their own keys.
     facts: dict = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         return self.digest
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """The same in every process."""
+        rows = [(*op[:2], *map(tuple, op.types), *op[3:]) for op in self.ops]
+        text = repr((tuple(map(tuple, self.inputs)), rows, self.outputs))
+        return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
     @functools.cached_property
     def types(self) -> list[Type]:
@@ -110,16 +116,12 @@ def _weight(op: Op) -> int:
     return own + sum(block.weight for block in op.blocks)
 
 
-_blocks = weakref.WeakValueDictionary[str, Block]()
+_blocks = weakref.WeakValueDictionary[tuple, Block]()
 
 
 def _interned(inputs: Sequence[Type], ops: Sequence[Op], outputs: Iterable[int]) -> Block:
     parts = tuple(inputs), tuple(ops), tuple(outputs)
-    types = tuple(map(tuple, inputs))
-    rows = [(*op[:2], *map(tuple, op.types), *op[3:]) for op in ops]
-    digest = hashlib.blake2b(repr((types, rows, parts[2])).encode(), digest_size=16)
-    block = Block(*parts, digest.hexdigest())
-    return _blocks.setdefault(block.digest, block)
+    return _blocks.setdefault(parts, Block(*parts))
 
 
 class Graph:

@@ -8,6 +8,12 @@ from .program import Block, Op, rebuilt
 Positions = tuple[int, ...]
 
 
+def without_dead_code(block: Block) -> Block:
+    return pruned(
+        block, tuple(range(len(block.outputs))), tuple(range(len(block.inputs)))
+    )
+
+
 def pruned(block: Block, outputs: Positions, inputs: Positions) -> Block:
     """`block` with just these `outputs` and `inputs`, which include all that it needs."""
     key = "pruned", outputs, inputs

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from .program import KINDS, Block, Graph, Op, Type, Unsupported
-from .pruning import pruned
 from .unstable import Literal, ShapedArray, definition_in_jax
 
 # XLA's threads and libraries are quicker for an operation that makes more entries.
@@ -71,11 +70,7 @@ def _block(code: Any) -> Block:
     for eqn in _needed(jaxpr):
         results = read_equation(graph, eqn, list(map(value, eqn.invars)))
         values.update(zip(eqn.outvars, results, strict=True))
-    return finished(graph, list(map(value, jaxpr.outvars)))
-
-
-def finished(graph: Graph, outputs: Sequence[int]) -> Block:
-    return pruned(graph.block(outputs), tuple(range(len(outputs))), tuple(graph.inputs))
+    return graph.block(list(map(value, jaxpr.outvars)))
 
 
 def _needed(jaxpr: Any) -> list:

@@ -18,7 +18,6 @@ from .reading import (
     MAX_ENTRIES,
     applied,
     converted,
-    finished,
     limited,
     read,
     reader,
@@ -379,7 +378,7 @@ def _for_each_matrix(graph: Graph, eqn: Any, xs: Sequence[int], build: Any) -> l
         Graph(member(graph.types[x]) for x in xs),
         [type_of(v.aval) for v in eqn.outvars],
     )
-    block = finished(inner, build(inner, tuple(map(member, types)), *inner.inputs))
+    block = inner.block(build(inner, tuple(map(member, types)), *inner.inputs))
     if not sizes:
         return graph.inline(block, xs)
     batch = Batch(sizes, ((True,) * len(sizes),) * len(xs), threads=False)
@@ -451,10 +450,20 @@ def _sort(
     return [jnp.moveaxis(pick(row), -1, dimension) for row in rows] if n > 1 else list(xs)
 
 
+def _top_k(x: jax.Array, *, k: int, axis: int = -1, **_: Any) -> list[jax.Array]:
+    """The first of equal entries comes first."""
+    axis %= x.ndim
+    index = lax.broadcasted_iota(np.int32, x.shape, axis)
+    values, places = lax.sort([x, -index], axis, num_keys=2)
+    first = lambda x: lax.slice_in_dim(jnp.flip(x, axis), 0, k, axis=axis)
+    return [first(values), -first(places)]
+
+
 DEFINITIONS.update(
     cumsum=_cumulative(lax.add),
     cumprod=_cumulative(lax.mul),
     cummax=_cumulative(lax.max),
     cummin=_cumulative(lax.min),
     sort=_sort,
+    top_k=_top_k,
 )

@@ -8,7 +8,6 @@ from .reading import (
     applied,
     called,
     converted,
-    finished,
     read,
     reader,
     reshaped,
@@ -140,7 +139,7 @@ def _scan(graph: Graph, eqn: Any, *xs: int) -> list[int]:
         applied(body, "add", counter, body.const(1, "i64")),
     ]
     going = applied(test, "lt", counter, test.const(length, "i64"), kind="b")
-    return _loop(graph, test.block([going]), finished(body, new), args)[:-1]
+    return _loop(graph, test.block([going]), body.block(new), args)[:-1]
 
 
 @reader("unvmap_any", "unvmap_max", "unvmap_all")

@@ -34,22 +34,50 @@ def one_by_one(code, inputs):
     def apply(_, eqn, xs):
         name, params = eqn.primitive.name, eqn.params
         if name in ("jit", "cond"):
-            inner = params["branches"][int(xs.pop(0))] if name == "cond" else params["jaxpr"]
+            inner = (
+                params["branches"][int(xs.pop(0))] if name == "cond" else params["jaxpr"]
+            )
             return one_by_one(inner, xs)
         if name == "while":
             first, count = params["cond_nconsts"], len(xs) - len(eqn.outvars)
             carry = xs[count:]
-            while (going := one_by_one(params["cond_jaxpr"], xs[:first] + carry)[0]).any():
-                pairs = zip(one_by_one(params["body_jaxpr"], xs[first:count] + carry), carry, strict=True)
-                carry = [np.where(going.T, np.transpose(a), np.transpose(b)).T for a, b in pairs]
+            while (
+                going := one_by_one(params["cond_jaxpr"], xs[:first] + carry)[0]
+            ).any():
+                pairs = zip(
+                    one_by_one(params["body_jaxpr"], xs[first:count] + carry),
+                    carry,
+                    strict=True,
+                )
+                carry = [
+                    np.where(going.T, np.transpose(a), np.transpose(b)).T
+                    for a, b in pairs
+                ]
             return carry
         if name != "scan":
             return as_function(eqn)(xs)
         (first, count), rows = scan_counts(eqn), []
-        order, carry = slice(None, None, -1 if params["reverse"] else 1), xs[first:][:count]
+        order, carry = (
+            slice(None, None, -1 if params["reverse"] else 1),
+            xs[first:][:count],
+        )
         for i in range(params["length"])[order]:
-            new = one_by_one(params["jaxpr"], [*xs[:first], *carry, *(x[i] for x in xs[first + count :])])
+            new = one_by_one(
+                params["jaxpr"],
+                [*xs[:first], *carry, *(x[i] for x in xs[first + count :])],
+            )
             carry, rows = new[:count], [*rows, new[count:]]
         return [*carry, *map(np.stack, zip(*rows[order], strict=True))]
 
     return interpret(code, list(inputs), apply)
+
+
+def operations(block):
+    """Every one that is compiled. A function counts once, however often it is called."""
+    found, functions, pending = [], set(), [block]
+    while pending:
+        for op in pending.pop().ops:
+            found.append(op)
+            pending += [x for x in op.blocks if x not in functions]
+            functions.update(op.blocks if op.name == "call" else ())
+    return found

@@ -21,7 +21,10 @@ def test_a_random_program(seed):
     together = jax.device_get(in_lanes(fn, batched, threads=seed % 3 == 0)(*inputs))
     for i in range(members):
         found, expected = alone(*member(i)), by_xla(*member(i))
-        if not all(np.array_equal(*pair, equal_nan=True) for pair in zip(found, expected, strict=True)):
+        if not all(
+            np.array_equal(*pair, equal_nan=True)
+            for pair in zip(found, expected, strict=True)
+        ):
             # XLA's fusions have faults of their own, such as an index that is not clamped.
             expected = one_by_one(jax.make_jaxpr(fn)(*member(i)), member(i))
         for x, y, z in zip(expected, found, together, strict=True):

@@ -7,6 +7,8 @@ import pytest
 import scipy.integrate
 
 import implicit_ad as iad
+from implicit_ad import _native as native
+from tests.native.running import operations
 
 
 def network(n):
@@ -71,8 +73,10 @@ def test_the_copies_of_the_field_depend_on_neither_conditions_nor_doses():
             one = lambda y0: end_of(rates, y0, k, **options).value.sum()
             return jax.vmap(one)(np.ones((conditions, 12))).sum()
 
-        hlo = jax.jit(jax.grad(loss)).lower(K).compile().as_text()
-        return hlo.count(" atan2(")
+        block = native.read(jax.make_jaxpr(jax.grad(loss))(K))
+        return sum(
+            op.name == "atan" for op in operations(native.without_dead_code(block))
+        )
 
     assert 0 < program(2, 2) == program(30, 200) <= 12
 

@@ -18,7 +18,7 @@ from ..mapping import Levels, batch_shape
 from ..trees import replace
 from ..unstable import ShapedArray, ad, lowering_target, mlir, primitive
 from . import calculus, code
-from .graph import Graph
+from .graph import Graph, in_real_parts
 
 Shape = tuple[int, ...]
 
@@ -75,7 +75,8 @@ def _run(*arrays: Array, call: Call) -> list[Array]:
 def _in_kernel(*arrays: Array, call: Call) -> list[Array]:
     types = lambda shapes: [ShapedArray(shape, arrays[0].dtype) for shape in shapes]
     inputs, outputs = types(call.inputs), types(call.outputs)
-    block = native.scalars_block(call.graph, inputs, outputs)
+    graph = in_real_parts(call.graph) if arrays[0].dtype.kind == "c" else call.graph
+    block = native.scalars_block(graph, inputs, outputs)
     member = lambda *xs: native.run(block, xs, outputs)
     if not call.levels:
         return member(*arrays)
@@ -93,7 +94,7 @@ def _lower(ctx: Any, *arrays: Any, call: Call) -> Any:
         return lower_plainly(ctx, arrays, lambda xs: _run(*xs, call=call))
     plain = [ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
     block = native.read(jax.make_jaxpr(functools.partial(_in_kernel, call=call))(*plain))
-    return native.lower(ctx, *arrays, block=block)
+    return native.lower(ctx, arrays, native.kernel(block))
 
 
 def _abstract(*arrays: Any, call: Call) -> list[ShapedArray]:

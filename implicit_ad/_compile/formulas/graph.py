@@ -137,3 +137,35 @@ class Builder:
 
         nodes = tuple(renumbered(*self.nodes[place]) for place in places)
         return Graph(nodes, tuple(places[place] for place in outputs))
+
+
+@functools.lru_cache(maxsize=16)
+def in_real_parts(graph: Graph) -> Graph:
+    """A graph of complex arithmetic, on numbers that are each a real and an imaginary part."""
+    f, values = Builder(), list[tuple[int, int]]()
+
+    def product(a: int, b: int, c: int, d: int) -> tuple[int, int]:
+        return f("sub", f("mul", a, c), f("mul", b, d)), f(
+            "add", f("mul", a, d), f("mul", b, c)
+        )
+
+    def reciprocal(a: int, b: int) -> tuple[int, int]:
+        """Scaled, so that no square overflows."""
+        unit = f("div", f.one, f("max", f("abs", a), f("abs", b)))
+        a, b = f("mul", a, unit), f("mul", b, unit)
+        factor = f("div", unit, f("add", f("mul", a, a), f("mul", b, b)))
+        return f("mul", a, factor), f("neg", f("mul", b, factor))
+
+    for name, *xs in graph.nodes:
+        if name == "input":
+            values.append((f.input(2 * xs[0]), f.input(2 * xs[0] + 1)))
+        elif name == "number":
+            values.append((f.number(xs[0]), f.zero))
+        elif name in ("mul", "div"):
+            right = values[xs[1]] if name == "mul" else reciprocal(*values[xs[1]])
+            values.append(product(*values[xs[0]], *right))
+        else:
+            assert name in ("add", "sub", "neg")
+            real, imag = zip(*(values[i] for i in xs), strict=True)
+            values.append((f(name, *real), f(name, *imag)))
+    return f.graph([part for i in graph.outputs for part in values[i]])
