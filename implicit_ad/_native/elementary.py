@@ -87,7 +87,9 @@ def tanh(x: Scalar) -> Scalar:
     k, q = _exponential(2 * abs(x).min(-math.log(_info(x).eps)))
     scale = _power_of_two(k, x)
     grown = scale * q + (scale - 1)
-    return intrinsic("copysign", grown / (grown + 2), x)
+    # Near one it is the distance from one that is computed, so that it never falls.
+    share = (near := grown > 2).choose(2, grown) / (grown + 2)
+    return intrinsic("copysign", near.choose(1 - share, share), x)
 
 
 def _mantissa(x: Scalar) -> tuple[Scalar, Scalar]:

@@ -30,8 +30,6 @@ from .reading import (
 
 # A product of more terms takes some 50 µs, and gains from XLA's threads.
 _MAX_TERMS = 2**21
-# Sorting by counting takes the square of the length.
-_MAX_SORTED = 128
 _REDUCTIONS = {"sum": "add", "prod": "mul"} | {
     x: x for x in ("max", "min", "and", "or", "xor")
 }
@@ -429,10 +427,9 @@ def _sort(
     *xs: jax.Array, dimension: int, is_stable: bool, num_keys: int
 ) -> list[jax.Array]:
     """Each entry goes after as many as precede it. NaN is last."""
-    if (n := xs[0].shape[dimension]) > _MAX_SORTED or any(
-        x.dtype.kind == "c" for x in xs
-    ):
-        raise Unsupported("a long sort")
+    n = xs[0].shape[dimension]
+    if n * xs[0].size > MAX_ENTRIES or any(x.dtype.kind == "c" for x in xs):
+        raise Unsupported("a long sort, or one of complex numbers")
     rows = [jnp.moveaxis(x, dimension, -1) for x in xs]
     index = lambda axis: lax.broadcasted_iota(
         np.int32, (*rows[0].shape, n), xs[0].ndim + axis

@@ -32,8 +32,8 @@ def test_a_published_optimum_has_the_multipliers_for_its_slopes(number):
     assert_allclose(
         value, problem.optimum, rtol=2e-8 * (1 + 4 * (number == 106)), atol=1e-15
     )
-    steps = 1e-5 * np.eye(len(zeros))
-    slopes = [(solve(split(h))[0] - solve(split(-h))[0]) / 2e-5 for h in steps]
+    change = lambda h: solve(split(h))[0] - solve(split(-h))[0]
+    slopes = [(8 * change(h) - change(2 * h)) / 12e-4 for h in 1e-4 * np.eye(len(zeros))]
     multipliers = np.concatenate([found.equalities, found.inequalities])
     assert_allclose(multipliers, slopes, rtol=2e-5, atol=1e-8)
 
