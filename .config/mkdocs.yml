@@ -32,6 +32,7 @@ nav:
   - ode.md
   - adjoints.md
   - scale.md
+  - compiling.md
   - Frameworks:
       - torch.md
       - tensorflow.md

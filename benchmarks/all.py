@@ -18,6 +18,7 @@ from timing import print_table
 WORKLOADS = [
     "stiff.py",
     "stiff_batch.py",
+    "ensembles.py",
     "batches.py",
     "work_precision.py",
     "relu.py",

@@ -22,7 +22,9 @@ MAX_DRIFT = 0.25
 FAR_IN_EPS, NEAR_IN_EPS = 1024, 64
 
 
-def linearise(fn: Matvec, y: Vector, step: Vector, along: Vector) -> tuple[Operator, Vector]:
+def linearise(
+    fn: Matvec, y: Vector, step: Vector, along: Vector
+) -> tuple[Operator, Vector]:
     """The Jacobian at `y`, and the change over `step` in its product with `along`."""
     _, jacobian = Operator.jacobian(fn, y)
     points = jnp.stack([y + step, y])

@@ -129,7 +129,9 @@ class Fit(Minimum):
     def linearise_for_rule(self) -> Callable | None:
         return eqx.Partial(Fit._hessian_in_parts, self) if self.holds_jacobian else None
 
-    def _hessian_in_parts(self, y: Vector, step: Vector, along: Vector) -> tuple[Operator, Vector]:
+    def _hessian_in_parts(
+        self, y: Vector, step: Vector, along: Vector
+    ) -> tuple[Operator, Vector]:
         """The Hessian as `J'J + S`, whose products are more exact than its entries."""
         free = jnp.ones(y.shape, bool) if self.held is None else self.held.free
 

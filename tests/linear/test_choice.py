@@ -154,6 +154,6 @@ def test_a_large_batch_of_small_roots(n):
 def test_a_batch_of_matrices_reaches_lapack_one_at_a_time():
     # Batched calls can deadlock the thread pool.
     factorise = jax.jit(jax.vmap(functools.partial(in_turn, jax.lax.linalg.lu)))
-    text = factorise.lower(jnp.ones((777, 12, 12))).as_text()
+    text = factorise.lower(jax.ShapeDtypeStruct((777, 300, 300), float)).as_text()
     calls = [line for line in text.splitlines() if "getrf" in line]
     assert calls and not any("777x" in line for line in calls)
