@@ -54,6 +54,15 @@ def full_precision() -> contextlib.AbstractContextManager:
     return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
 
 
+def default_platform() -> str:
+    """Where JAX runs a program whose inputs are not committed to a device.
+
+    It is all that a trace can know of its device, and is part of `jax.jit`'s cache key.
+    """
+    device = jax.default_device.value or jax.default_backend()
+    return device if isinstance(device, str) else device.platform
+
+
 def cannot_tighten(reason: str) -> None:
     """Tell any check that is running of an error that no tolerance controls."""
     if tightening.value is not None:

@@ -9,7 +9,7 @@ import jax
 import lineax as lx
 import numpy as np
 
-from .._compile.context import portable, spanned
+from .._compile.context import default_platform, portable, spanned
 from .._compile.formulas.code import MAX_STRAIGHT
 from .._compile.formulas.reading import Jacobian
 from .._compile.tracing import trace
@@ -97,7 +97,7 @@ def _symbolic(system: System) -> Backend | None:
     if plan is None or len(plan.filled) > max(_MAX_TINY**2, n * n / 2):
         return None
     # A long graph is a long loop, in which an accelerator would idle.
-    if plan.factorisation.size > MAX_STRAIGHT and jax.default_backend() != "cpu":
+    if plan.factorisation.size > MAX_STRAIGHT and default_platform() != "cpu":
         return None
     return SymbolicLU("tiny" if n <= _MAX_TINY else "sparse", plan, stepper=True)
 
@@ -118,7 +118,7 @@ def _on_many_devices(system: System) -> bool:
 
 def _on_the_host(system: System) -> Backend | None:
     """A sparse solver, if the host can be called and has a method that is cheap."""
-    if jax.default_backend() != "cpu" or portable.value:
+    if default_platform() != "cpu" or portable.value:
         return None
     # Krylov suits these, and finding so large a pattern would only hold memory.
     if system.contracts and system.y.size > MAX_FACTORISED:

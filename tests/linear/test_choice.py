@@ -76,27 +76,44 @@ def test_only_the_hard_members_of_a_batch_need_the_dense_reserve():
         (stencil(1000, 1000), 10**6, False, "multigrid"),
     ],
 )
+@jax.default_device("cpu")
 def test_size_and_structure_decide(fn, n, stepper, name):
+    if name == "multigrid":
+        pytest.importorskip("pyamg")
     assert backend_for(fn, n, stepper=stepper).name == name
 
 
 @pytest.mark.parametrize("stepper", [False, True])
+@jax.default_device("cpu")
 def test_a_stencil_is_sparse_unless_the_program_is_portable(stepper):
     assert backend_for(stencil(20, 20), 400, stepper=stepper).name == "sparse"
     with portable(True):
         assert backend_for(stencil(20, 20), 400, stepper=stepper).name != "sparse"
 
 
+def test_the_default_device_decides_and_not_the_default_backend(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    name = lambda: backend_for(stencil(20, 20), 400).name
+    with jax.default_device(None):
+        assert name() == "krylov+dense"
+    for cpu in ("cpu", jax.devices("cpu")[0]):
+        with jax.default_device(cpu):
+            assert name() == "sparse"
+
+
+@jax.default_device("cpu")
 def test_a_pattern_that_would_fill_in_is_not_factorised():
     first, second = np.random.default_rng(0).integers(0, 10_000, (2, 10_000))
     assert backend_for(lambda y: 3 * y + y[first] + y[second], 10_000).name == "krylov"
 
 
+@jax.default_device("cpu")
 def test_the_choice_needs_no_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "asdex", None)
     assert backend_for(stencil(19, 19), 361).name == "sparse"
 
 
+@jax.default_device("cpu")
 def test_an_automatic_host_solver_is_left_out_of_exported_programs():
     fn, p = lambda y, p: laplacian(y) - p, jnp.zeros((20, 20))
     gradient = jax.jit(jax.grad(lambda p: derivative_only(fn, 0 * p, p).sum()))
@@ -151,6 +168,7 @@ def test_a_large_batch_of_small_roots(n):
     )
 
 
+@jax.default_device("cpu")
 def test_a_batch_of_matrices_reaches_lapack_one_at_a_time():
     # Batched calls can deadlock the thread pool.
     factorise = jax.jit(jax.vmap(functools.partial(in_turn, jax.lax.linalg.lu)))
