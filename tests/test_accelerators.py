@@ -124,6 +124,20 @@ def test_a_krylov_step_has_no_loop_of_unknown_length(monkeypatch):
     np.testing.assert_allclose(matrix @ solve(b), b, atol=1e-11)
 
 
+@pytest.mark.parametrize("whole_basis", [False, True])
+def test_a_krylov_cycle_ends_where_its_space_is_invariant(whole_basis, monkeypatch):
+    if whole_basis:
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
+    solve = jax.jit(lambda m, b: conjugate_residuals(m.__matmul__, b, 1e-12, 60, 60).x)
+    random = np.random.default_rng(0)
+    for size in range(2, 30):
+        block = np.eye(size, k=1) + np.eye(size, k=1 - size)
+        block += random.normal(size=(size, size)) / (5 * size**0.5)
+        matrix = scipy.linalg.block_diag(block, np.eye(60 - size))
+        b = random.normal(size=60) * (np.arange(60) < size)
+        np.testing.assert_allclose(matrix @ solve(matrix, b), b, atol=1e-11)
+
+
 def test_the_lu_for_a_tpu_is_lapacks():
     matrix = RANDOM.normal(size=(12, 12))
     lu, order = dense._plain_lu(jnp.asarray(matrix))

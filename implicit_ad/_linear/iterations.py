@@ -68,8 +68,12 @@ def conjugate_residuals(
         )
         direction, image = _orthogonalised(pair, bases, state.trips)
         r = state.residual
-        square, overlap, before = dots((image, image), (image, r), (r, r))
-        active = state.active & (square.real > 0) & jnp.isfinite(square)
+        pairs = (image, image), (image, r), (r, r), (pair[1], pair[1])
+        square, overlap, before, whole = dots(*pairs)
+        # Where the space is invariant, what is left of the image is less than its own
+        # rounding, and is no longer the product with `direction`.
+        independent = square.real > eps**2 * whole.real
+        active = state.active & independent & jnp.isfinite(square)
         unit = jnp.where(active, jax.lax.rsqrt(square), 0)
         direction, image = (jnp.where(active, unit * v, 0) for v in (direction, image))
         distance = jnp.where(active, unit * overlap, 0)
