@@ -22,11 +22,11 @@ MAX_DRIFT = 0.25
 FAR_IN_EPS, NEAR_IN_EPS = 1024, 64
 
 
-def linearise(fn: Matvec, y: Vector, step: Vector) -> tuple[Operator, Vector]:
-    """The Jacobian at `y`, and the change over `step` in its product with `step`."""
+def linearise(fn: Matvec, y: Vector, step: Vector, v: Vector) -> tuple[Operator, Vector]:
+    """The Jacobian at `y`, and the change over `step` in its product with `v`."""
     _, jacobian = Operator.jacobian(fn, y)
     points = jnp.stack([y + step, y])
-    products = jax.vmap(lambda point: jax.jvp(fn, (point,), (step,))[1])(points)
+    products = jax.vmap(lambda point: jax.jvp(fn, (point,), (v,))[1])(points)
     return jacobian, products[0] - products[1]
 
 
@@ -48,10 +48,12 @@ class AtRoot(eqx.Module):
         # A shorter correction is lost in rounding, and a longer one leads to no root.
         telling = (size > 100 * eps * largest) & (size < 8 * eps**0.25 * (1 + largest))
         step, unit = jnp.where(telling, left, 0), jnp.where(telling, 1 / size, 0)
-        jacobian, change = linearise(fn, y, step) if own is None else own(y, step)
+        # A product with `step` itself is as small as the residual, which may underflow.
+        along = y, step, unit * step
+        jacobian, change = linearise(fn, *along) if own is None else own(*along)
         factors = backend.certify(backend.factorise(jacobian))
         product = None if own is None else jacobian.matvec
-        return cls(factors, unit * step, jnp.where(telling, unit * change, 0), product)
+        return cls(factors, unit * step, jnp.where(telling, change, 0), product)
 
     def solve(self, backend: Backend, matvec: Matvec, b: Vector, transpose: bool) -> Any:
         """The solution with `matvec`, which is `J` or its `transpose`, and a code."""

@@ -129,7 +129,9 @@ class Fit(Minimum):
     def linearise_for_rule(self) -> Callable | None:
         return eqx.Partial(Fit._hessian_in_parts, self) if self.holds_jacobian else None
 
-    def _hessian_in_parts(self, y: Vector, step: Vector) -> tuple[Operator, Vector]:
+    def _hessian_in_parts(
+        self, y: Vector, step: Vector, v: Vector
+    ) -> tuple[Operator, Vector]:
         """The Hessian as `J'J + S`, whose products are more exact than its entries."""
         free = jnp.ones(y.shape, bool) if self.held is None else self.held.free
 
@@ -146,7 +148,7 @@ class Fit(Minimum):
         there, here = zip(*jax.lax.map(parts, jnp.stack([y + step, y])), strict=True)
         matvec = Partial(_hessian_product, *here)
         matrix = matmul(here[0].T, here[0]) + here[1]
-        drift = Partial(_hessian_product, *there)(step) - matvec(step)
+        drift = Partial(_hessian_product, *there)(v) - matvec(v)
         return Operator(matvec, y, (y,), matrix), drift
 
 

@@ -177,7 +177,21 @@ def test_a_singular_answer_is_ok_but_has_no_derivative(solve, fn, y0):
     assert solve(fn, y0, 0.0).ok
     assert np.isnan(jax.grad(total)(0.0, False))
     with pytest.raises(RuntimeError, match="singular"):
-        jax.grad(total)(0.0, True)
+        jax.block_until_ready(jax.grad(total)(0.0, True))
+
+
+FLUSHED = pytest.mark.xfail(reason="the probes reach past the plateau", strict=False)
+
+
+@pytest.mark.parametrize("power", [pytest.param(2, marks=FLUSHED), 3, 5, 7])
+def test_underflow_does_not_hide_a_multiple_root(power):
+    # The solve ends where `y**power` underflows, which is elsewhere on a GPU.
+    root = lambda p, y0: (
+        iad.root_find(lambda y, p: y**power - p, y0, p, throw=False).value
+    )
+    slope = jax.jit(jax.grad(root))
+    starts = np.linspace(1, 2, 40, dtype=np.float32)
+    assert np.isnan([slope(np.float32(0), y0) for y0 in starts]).all()
 
 
 @pytest.mark.parametrize("outside", [False, True])
