@@ -153,13 +153,13 @@ class _Eager(torch.autograd.Function):
         # Large residuals become saved tensors, for checkpointing and offloading to
         # manage. Small ones are not worth converting.
         small: list[Any] = []
-        large = []
+        large, hooked = [], _unstable.has_saved_tensor_hooks()
         for array, size in zip(arrays[n:], passes.residual_bytes, strict=True):
             if size < LARGE:
                 small.append(array)
             else:
                 small.append(None)
-                large.append(from_jax(array, device))
+                large.append(from_jax(array, device, for_jax=not hooked))
         ctx.state = operation, small
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors, *large)

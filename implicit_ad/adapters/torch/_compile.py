@@ -66,7 +66,7 @@ def call_in_graph(exported: Export, args: Sequence[Any], kwargs: dict[str, Any])
     return from_recipe(getattr(_recipes, name), iter(outputs))
 
 
-@torch.compiler.disable(reason="A solver calls a Torch function as often as it needs.")
+@torch.compiler.disable(reason="This call to implicit_ad cannot be part of a graph.")
 def call_outside_graph(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call `fn` eagerly, with a graph break."""
     return fn(*args, **kwargs)

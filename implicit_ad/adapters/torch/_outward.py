@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from ._call import Export, call
+from ._unstable import GRAPHS_HOLD_OBJECTS
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -16,8 +17,10 @@ T = TypeVar("T")
 def call_anywhere(exported: Export, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`call`, also under `torch.compile`."""
     if torch.compiler.is_dynamo_compiling():
-        from ._compile import call_in_graph
+        from ._compile import call_in_graph, call_outside_graph
 
+        if not GRAPHS_HOLD_OBJECTS:
+            return call_outside_graph(call, exported, args, kwargs)
         return call_in_graph(exported, args, kwargs)
     return call(exported, args, kwargs)
 
@@ -57,9 +60,9 @@ def to_torch(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Make a JAX function a native Torch function. It is also a decorator.
 
     The result works with `backward`, `autograd.grad` to any order, forward mode,
-    `torch.func` (except `functionalize`) and `torch.compile(fullgraph=True)`. Like
-    `jax.jit` it compiles once for each structure and shape of its arguments, so wrap a
-    function once, outside the training loop.
+    `torch.func` (except `functionalize`) and `torch.compile`, where before Torch 2.13 it
+    breaks the graph. Like `jax.jit` it compiles once for each structure and shape of its
+    arguments, so wrap a function once, outside the training loop.
 
     Args:
         fn: A pure JAX function. Its arguments and results are pytrees. Tensors reach it

@@ -16,6 +16,8 @@ from ..._bridge import Spec, in_callback
 
 # Below this many bytes, copying a CPU array is quicker than DLPack's handshake.
 LARGE = 2**17
+# XLA refuses an argument on a GPU whose address is not a multiple of this many bytes.
+_ALIGNMENT = 16
 CPU = torch.device("cpu")
 HALF = (torch.float16, torch.bfloat16)
 
@@ -170,13 +172,24 @@ def to_jax(tensor: Tensor, x64: bool) -> Any:
     current = torch.cuda.device(tensor.device) if on_cuda else contextlib.nullcontext()
     # DLPack knows nothing of Torch's lazy conjugation and negation.
     tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    if on_cuda and tensor.data_ptr() % _ALIGNMENT:  # a view, such as `data[1]`
+        tensor = tensor.clone()
     with current, jax.enable_x64(x64):
         return jax.dlpack.from_dlpack(tensor)
 
 
-def from_jax(array: jax.Array, device: torch.device) -> Tensor:
-    """A program's result as a tensor, which takes over its memory if it is large."""
+def from_jax(array: jax.Array, device: torch.device, for_jax: bool = False) -> Tensor:
+    """A program's result as a tensor. On a CPU a large one takes over its memory.
+
+    On CUDA it does so only if it is `for_jax` alone to read. Torch drops a tensor while
+    kernels that read it are still queued, and JAX would at once use the memory again.
+    """
     if device == CPU and (view := np.asarray(array)).nbytes < LARGE:
         return from_numpy(view.copy())
     torch_dtype(array.dtype)  # for its error
-    return torch.from_dlpack(array).to(device)
+    shared = torch.from_dlpack(array)
+    if not shared.is_cuda or for_jax:
+        return shared.to(device)
+    tensor = shared.to(device, copy=True)
+    torch.cuda.current_stream(shared.device).synchronize()
+    return tensor

@@ -17,6 +17,8 @@ __all__ = ["FakeTensorMode", "pytree"]
 
 _TRACERS = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 
+# Whether Dynamo can take any object as a constant, which a call in its graph needs.
+GRAPHS_HOLD_OBJECTS = torch.__version__ >= "2.13"
 # Whether a `torch.func` transform is running.
 transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
 # Whether a tensor belongs to a `torch.func` transform.
@@ -56,6 +58,14 @@ def has_hooks(module: torch.nn.Module) -> bool:
         any(getattr(module, k) or getattr(everywhere, f"_global{k}") for k in kinds)
         or bool(module._forward_pre_hooks)
         or len(everywhere._global_forward_pre_hooks) > 1
+    )
+
+
+def is_checkpoints_marker(tensor: Tensor) -> bool:
+    """Whether it is the empty tensor whose `grad_fn` Torch 2.11's `checkpoint` reads."""
+    node = tensor.grad_fn
+    return not tensor.numel() and (
+        node is None or node.name() == "_NoopSaveInputsBackward"
     )
 
 
@@ -143,9 +153,14 @@ def legacy_batch(tensor: Tensor, level: int) -> Tensor:
     return torch._add_batch_dim(tensor, 0, level)
 
 
+def has_saved_tensor_hooks() -> bool:
+    """Whether autograd hands the tensors that it saves to a hook."""
+    return _autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def without_saved_tensor_hooks() -> contextlib.AbstractContextManager[None]:
     """A context in which autograd saves tensors as they are."""
-    hooked = _autograd._top_saved_tensors_default_hooks(True) is not None
+    hooked = has_saved_tensor_hooks()
     return _popping_saved_tensor_hooks() if hooked else contextlib.nullcontext()
 
 
@@ -223,3 +238,14 @@ def draws_random_numbers(fn: Callable[[], Any]) -> bool:
 def decomposition_of(op: Any) -> Callable[..., Any]:
     """Torch's own function that computes `op` from simpler operations."""
     return torch._decomp.decomposition_table[op]
+
+
+@contextlib.contextmanager
+def without_cudnn() -> Iterator[None]:
+    """`torch.backends.cudnn.flags` would also reset every flag that it is not given."""
+    enabled = torch._C._get_cudnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(enabled)

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import implicit_ad as iad
 from implicit_ad.adapters.torch import TorchModule, to_torch
+from implicit_ad.adapters.torch._unstable import GRAPHS_HOLD_OBJECTS
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +19,7 @@ def fresh_compiler():
 
 
 def compiled(fn, backend="aot_eager", **options):
-    return torch.compile(fn, backend=backend, fullgraph=True, **options)
+    return torch.compile(fn, backend=backend, fullgraph=GRAPHS_HOLD_OBJECTS, **options)
 
 
 def value_and_gradient(fn, x, *args):
@@ -101,6 +102,7 @@ def test_modules_are_told_apart_and_their_weights_get_gradients():
         assert_close(found, expected)
 
 
+@pytest.mark.skipif(not GRAPHS_HOLD_OBJECTS, reason="needs Torch 2.13")
 def test_transforms_inside_the_graph():
     fn = torch.func.vmap(torch.func.grad(lambda x: coupled(x).sum()))
     assert_close(compiled(fn)(X), fn(X))

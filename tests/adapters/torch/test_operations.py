@@ -19,6 +19,13 @@ from implicit_ad.adapters.torch._tensors import is_inexact, to_numpy
 from tests.adapters.torch.test_operations_cases import FAMILIES
 
 RUNS = [(name, dtype) for name, (_, dtypes) in FAMILIES.items() for dtype in dtypes]
+# test_on_cuda.py compares these.
+ONLY_ON_CUDA = {
+    "_fused_rms_norm",
+    "_fused_rms_norm_backward",
+    "_thnn_fused_gru_cell",
+    "_thnn_fused_lstm_cell",
+}
 
 
 def operand(name, sizes, dtype, rng):
@@ -109,12 +116,12 @@ class Case(NamedTuple):
         return outputs, conjugate(*pull(conjugate(cotangents)))
 
 
-def make_case(fn, dtype, order, rng):
+def make_case(fn, dtype, order, rng, device="cpu"):
     """At order 1.5, `fn` takes a gradient, and at order 2 that is differentiated too."""
     sizes = rng.integers(3, 5, 3).tolist()
     parameters = inspect.signature(fn).parameters.values()
     names = [p.name for p in parameters if p.default is p.empty]
-    leaves = [operand(name, sizes, dtype, rng) for name in names]
+    leaves = [operand(name, sizes, dtype, rng).to(device) for name in names]
     inputs = [strided(x.requires_grad_(is_inexact(x)), rng) for x in leaves]
     extract, outputs = recorded(
         with_gradient(fn, order == 2) if order > 1 else fn, *inputs
@@ -122,8 +129,7 @@ def make_case(fn, dtype, order, rng):
     noise = lambda y: torch.tensor(rng.normal(size=(*y.shape, 2)) @ [1, 1j])
     used = {i: y for i, y in enumerate(outputs) if y.requires_grad and order}
     cotangents = {
-        i: (noise(y) if y.is_complex() else noise(y).real).to(y.dtype)
-        for i, y in used.items()
+        i: (noise(y) if y.is_complex() else noise(y).real).to(y) for i, y in used.items()
     }
     wrt = {i: x for i, x in enumerate(leaves) if x.requires_grad and used}
     found = wrt and torch.autograd.grad(
@@ -178,5 +184,6 @@ def test_every_name_in_the_table_is_compared():
     used = {operations.name_of(step.op) for record in records for step in record.steps}
     # It has no result, so no record keeps it.
     used.add("_linalg_check_errors")
+    used.update(ONLY_ON_CUDA)
     missing = {*operations.RULES, *operations.DECOMPOSITIONS} - used
     assert not missing, " ".join(sorted(missing))

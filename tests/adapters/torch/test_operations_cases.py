@@ -86,6 +86,7 @@ ACTIVATIONS = [
     lambda k: (F.leaky_relu_(k * 1, 0.2), F.elu_(k * 1), F.relu(k * 1, inplace=True)),
     lambda k: (F.threshold(k, 0.5, 2), F.hardtanh(k, -0.5, 2), F.softshrink(k, 1)),
     lambda x, y: (F.prelu(x, y[0, :, 0]), F.glu(torch.cat([x, y], 1), 1)),
+    lambda x: [torch.native_dropout(x, p, True)[0] for p in (0.0, 0.4, 1.0)],
     lambda x: (x.softmax(1), x.log_softmax(-1), (500 * x).softmax(0)),
     lambda x, m: aten._safe_softmax(x.masked_fill(m[..., :1], -math.inf), -1),
 ]
@@ -286,7 +287,7 @@ LOOK_UPS = [
     lambda k, k2: torch.searchsorted(
         k.sort().values.contiguous(), k2.contiguous(), right=True
     ),
-    lambda k: torch.bucketize(k.contiguous(), torch.tensor([-1.0, 0.0, 2.0])),
+    lambda k: torch.bucketize(k.contiguous(), k.new_tensor([-1.0, 0.0, 2.0])),
     lambda x, y, ij: [
         x.scatter_reduce(1, ij, y[:2, :2, :2], how) for how in ("sum", "amin")
     ],

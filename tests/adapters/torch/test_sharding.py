@@ -10,6 +10,7 @@ SHARDED = """
 import jax, jax.numpy as jnp, numpy as np, torch
 from jax.sharding import AxisType, PartitionSpec as P
 from implicit_ad.adapters.torch import from_torch
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
 mesh = jax.make_mesh((2,), ("x",), axis_types=(AxisType.Auto,))
 

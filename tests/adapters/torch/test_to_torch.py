@@ -272,7 +272,7 @@ def exchange_without_a_copy(device):
     array = _tensors.to_jax(tensor, True)
     assert array.unsafe_buffer_pointer() == tensor.data_ptr()
     result = (array + 1).block_until_ready()
-    back = _tensors.from_jax(result, tensor.device)
+    back = _tensors.from_jax(result, tensor.device, for_jax=True)
     assert back.data_ptr() == result.unsafe_buffer_pointer()
     assert_close(back, tensor + 1)
 
@@ -299,7 +299,7 @@ def test_a_tensor_is_exported_with_its_own_card_current(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", select)
     monkeypatch.setattr(_tensors, "jax_device", lambda _: mock.Mock(platform="gpu"))
     monkeypatch.setattr(jax.dlpack, "from_dlpack", lambda _: list(current))
-    tensor = mock.Mock(is_cpu=False, device=torch.device("cuda:1"))
+    tensor = mock.MagicMock(is_cpu=False, device=torch.device("cuda:1"))
     assert _tensors.to_jax(tensor, True) == [tensor.device] and not current
 
 

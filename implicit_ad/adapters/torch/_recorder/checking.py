@@ -7,6 +7,7 @@ a backward pass changed from outside.
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from ...._bridge import Program
 from ...._compile.unstable import eval_context
-from .._tensors import is_inexact, to_numpy
+from .._tensors import common_device, is_inexact, jax_device, to_numpy
 from .record import Record, Unrecordable
 from .replay import replay
 
@@ -52,7 +53,8 @@ def check(
     program = Program(lambda *sources: replay(record, sources, numbers), wide)
     n, pull = len(record.sources), program.vjp(wrt, used).fn
     both = lambda *xs: [*program.fn(*xs[:n]), *(pull(*xs) if used else ())]
-    with eval_context():
+    device = jax.default_device(jax_device(common_device(inputs)))
+    with eval_context(), device, jax.default_matmul_precision("highest"):
         found = Program(both, wide)(*map(to_numpy, [*inputs, *tensors, *cotangents]))
     # Rounding, with the kinks that it moves, stays far below the cube root of itself.
     inexact = [spec.dtype for spec in record.specs() if spec.inexact]

@@ -20,6 +20,7 @@ from .._tensors import common_device, is_inexact, is_plain, specs_of
 from .._trees import plain_containers, split
 from .checking import check, nearby
 from .graph import Extract
+from .kernels import plain_kernels
 from .record import Record, Unrecordable
 from .replay import replay
 from .tape import Tape
@@ -113,7 +114,8 @@ def record(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Recording:
         first.extract = first.extract._replace(record=record)
         return first
 
-    return _unstable.in_default_modes(checked)
+    with plain_kernels(tensors):
+        return _unstable.in_default_modes(checked)
 
 
 def _call(

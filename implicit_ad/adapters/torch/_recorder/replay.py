@@ -14,7 +14,7 @@ from .._tensors import numpy_dtype, to_numpy, torch_dtype
 from .._unstable import in_default_modes
 from . import operations
 from .graph import Extract
-from .operations.arguments import is_tensor
+from .operations.arguments import UNUSED, is_tensor
 from .operations.views import written
 from .record import Number, Record, Slot, Step, Unrecordable, nested
 from .tape import Tape
@@ -65,6 +65,8 @@ def _apply(step: Step, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     results = result if isinstance(result, tuple | list) else [result]
     found = []
     for value, spec in zip(results, step.specs, strict=True):
+        if value is UNUSED:
+            value = spec and jnp.zeros(spec.shape)
         if value is not None and spec is not None:
             if jnp.shape(value) != spec.shape:
                 raise Unrecordable(f"gets a shape from {step.op} that JAX does not")

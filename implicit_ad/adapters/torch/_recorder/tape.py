@@ -14,6 +14,7 @@ from .record import Unrecordable, leaves, nested
 from .traits import traits
 
 _DETACH = torch.ops.aten.detach.default
+_MASKED = torch.ops.aten.native_dropout_backward.default
 _INDEXING = {"index", "index_put", "_index_put_impl"}
 
 
@@ -116,6 +117,8 @@ class Tape:
         live = not shape_only and any(e.memory.live for e in entries)
         if name == "_local_scalar_dense" and (live or self.foreign):
             raise Unrecordable("reads a tensor's value in Python, as `if` or `item` does")
+        if live and name == "native_dropout":
+            return self._drop(op, *args)
         if (live or views) and not known:
             raise Unrecordable(f"uses the operation {op}, which has no translation")
         if views:
@@ -160,6 +163,18 @@ class Tape:
                 entry = _Entry(tensor, _Memory(True), Use(call, i), 0, untracked)
                 self._entries[id(tensor)] = entry
         return result
+
+    def _drop(self, op: Any, x: Tensor, p: float, train: bool | None) -> Any:
+        """CUDA draws dropout's mask and applies it in one kernel. The draw stays with
+        Torch, and the record holds the product, which is also the backward kernel."""
+        y, mask = op(x, p, train)
+        self._own(mask)
+        scale = 1.0 if train is False or p == 1 else 1 / (1 - p)
+        call = Call(_MASKED, (self._use(x), self._use(mask), scale), {}, _specs(y, op))
+        self._calls.append(call)
+        untracked = not torch.is_grad_enabled()
+        self._entries[id(y)] = _Entry(y, _Memory(True), Use(call), 0, untracked)
+        return y, mask
 
     def _view(self, op: Any, args: Any, kwargs: dict[str, Any], in_place: bool) -> Any:
         parent = self._entry(args[0])

@@ -10,7 +10,12 @@ from torch import Generator, Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._random import Draw, default_generators
-from .._unstable import DispatchMode, has_hooks, without_torch_function
+from .._unstable import (
+    DispatchMode,
+    has_hooks,
+    is_checkpoints_marker,
+    without_torch_function,
+)
 from .record import Unrecordable, leaves
 from .tape import Tape
 from .traits import traits
@@ -18,11 +23,12 @@ from .traits import traits
 _READS = "numpy tolist item data_ptr storage untyped_storage apply_ map_ map2_ "
 _READS += "__array__ __dlpack__ __bool__ __float__ __int__ __index__ __complex__"
 _HOOKS = "register_hook register_post_accumulate_grad_hook retain_grad backward"
+_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _UNSEEN = {
     **{getattr(Tensor, x): f"reads a tensor's value, with `{x}`" for x in _READS.split()},
     **{getattr(Tensor, x): f"calls `{x}` on a tensor" for x in _HOOKS.split()},
     torch.autograd.backward: "calls `backward`",
-    Tensor.grad_fn.__get__: "reads a tensor's `grad_fn`",  # type: ignore[union-attr]
+    _GRAD_FN: "reads a tensor's `grad_fn`",
     Tensor.data.__set__: "assigns to a tensor's `data`",  # type: ignore[attr-defined]
 }
 # They read the tensors in a list as Python numbers, with the dispatcher switched off.
@@ -90,7 +96,7 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in _UNSEEN:
+        if func in _UNSEEN and not (func == _GRAD_FN and is_checkpoints_marker(*args)):
             raise self._watch.refuse(_UNSEEN[func])
         if func in _FROM_LISTS:
             given = (*args, *(kwargs or {}).values())

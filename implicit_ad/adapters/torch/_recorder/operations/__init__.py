@@ -13,6 +13,7 @@ from typing import Any
 
 from . import (
     activations,
+    cells,
     convolutions,
     factorisations,
     fourier,
@@ -30,6 +31,7 @@ from .decompositions import DECOMPOSITIONS
 
 RULES: dict[str, Rule] = {
     **activations.RULES,
+    **cells.RULES,
     **convolutions.RULES,
     **factorisations.RULES,
     **fourier.RULES,

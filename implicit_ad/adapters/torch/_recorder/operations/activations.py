@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .arguments import Rule, axes_of, each, equals, pulled, times, typed, unseen
+from .arguments import UNUSED, Rule, axes_of, each, equals, pulled, times, typed, unseen
 
 # A field that takes a gradient jumps wherever a unit crosses its kink. Those are too many
 # to locate, and ReLU's kernel sees only its result, which is zero on all of one side. So,
@@ -128,7 +128,7 @@ _FORWARD = {
     "threshold": lambda x, limit, value: jnp.where(x <= limit, value, x),
     "softshrink": _softshrink,
     "hardshrink": lambda x, size=0.5: jnp.where(jnp.abs(x) <= size, 0, x),
-    "log_sigmoid_forward": lambda x: (jax.nn.log_sigmoid(x), jnp.zeros_like(x)),
+    "log_sigmoid_forward": lambda x: (jax.nn.log_sigmoid(x), UNUSED),
     "_softmax": _softmax,
     "_safe_softmax": safe_softmax,
     "_log_softmax": lambda x, dim, _: jax.nn.log_softmax(x, axes_of(x, dim)),
@@ -155,6 +155,7 @@ _BACKWARD: dict[str, Any] = {
     ),
     "softshrink": _shrink_backward,
     "hardshrink": _shrink_backward,
+    "native_dropout": lambda g, mask, scale: g * mask * scale,
     "log_sigmoid": lambda g, x, buffer: g * lax.logistic(-x),
 }
 

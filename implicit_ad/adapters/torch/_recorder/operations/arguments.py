@@ -18,6 +18,10 @@ from ..record import Unrecordable
 Rule = Callable[..., Any]
 Axes = int | Sequence[int] | None
 
+# A result that Torch keeps only for a backward kernel whose rule does not read it. Its
+# shape may differ from one device to another.
+UNUSED = object()
+
 _KINDS = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
 
 

@@ -1,4 +1,4 @@
-"""Layer, group and batch normalisation.
+"""Layer, RMS, group and batch normalisation.
 
 A backward kernel is also given the forward one's statistics. Torch differentiates it as
 if those were functions of the input, so the rules here compute them again.
@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .arguments import Rule, each, pulled, typed
+from .arguments import UNUSED, Rule, each, pulled, typed
 
 Affine = Array | None
 Normalised = tuple[Array, Any, Any]
@@ -43,6 +43,15 @@ def _layer_norm(
     return _affine(y, weight, bias), mean, scale
 
 
+def _rms_norm(
+    x: Array, shape: Sequence[int], weight: Affine, eps: Any
+) -> tuple[Array, Array]:
+    axes = range(x.ndim - len(shape), x.ndim)
+    eps = jnp.finfo(x.dtype).eps if eps is None else eps
+    scale = lax.rsqrt((x**2).mean(axes, keepdims=True) + eps)
+    return _affine(x * scale, weight, None), scale
+
+
 def _group_norm(
     x: Array,
     weight: Affine,
@@ -73,7 +82,7 @@ def _batch_norm(
         saved = mean.ravel(), scale.ravel()
     else:
         mean, scale = _channels(x, mean, lax.rsqrt(variance + eps))
-        y, saved = (x - mean) * scale, (jnp.zeros(0), jnp.zeros(0))
+        y, saved = (x - mean) * scale, (UNUSED, UNUSED)
     return _affine(y, *_channels(x, weight, bias)), *saved
 
 
@@ -84,7 +93,7 @@ def _eps(x: Array, scale: Array) -> Array:
 
 
 def _gradients(
-    norm: Callable[..., Normalised],
+    norm: Callable[..., Sequence[Array]],
     g: Array,
     x: Array,
     weight: Affine,
@@ -108,6 +117,15 @@ def _layer_norm_backward(
     return _gradients(norm, g, x, weight, shape)
 
 
+def _rms_norm_backward(
+    g: Array, x: Array, shape: Sequence[int], scale: Array, weight: Affine, _: Any
+) -> Any:
+    axes = range(x.ndim - len(shape), x.ndim)
+    eps = lax.stop_gradient(scale**-2 - (x**2).mean(axes, keepdims=True))
+    norm = lambda x, weight, _: _rms_norm(x, shape, weight, eps)
+    return _gradients(norm, g, x, weight, shape)[:2]
+
+
 def _group_norm_backward(
     g: Array, x: Array, mean: Array, scale: Array, weight: Affine, *sizes: Any
 ) -> Any:
@@ -127,6 +145,8 @@ _NORMS = {
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
+    "_fused_rms_norm": _rms_norm,
+    "_fused_rms_norm_backward": _rms_norm_backward,
     "native_layer_norm_backward": _layer_norm_backward,
     "native_group_norm_backward": _group_norm_backward,
     "native_batch_norm_backward": _batch_norm_backward,
