@@ -1,8 +1,8 @@
 """Every workload, each in a process of its own. The manual quotes the final table.
 
-python benchmarks/all.py [device]
+python benchmarks/all.py
 
-With `device`, only those that gain from an accelerator.
+`.ci/device benchmarks` runs those that suit an accelerator.
 """
 
 import json
@@ -20,6 +20,7 @@ WORKLOADS = [
     "stiff_batch.py",
     "batches.py",
     "work_precision.py",
+    "neural_ode.py",
     "relu.py",
     "convolutions.py",
     "roots.py",
@@ -45,14 +46,6 @@ WORKLOADS = [
     "multistart.py",
     "hock_schittkowski.py",
 ]
-FOR_A_DEVICE = [
-    "stiff_batch.py",
-    "work_precision.py",
-    "roots.py",
-    "equilibrium.py layer",
-    "pde.py bratu",
-    "torch_training.py",
-]
 
 
 def main(workloads):
@@ -73,4 +66,4 @@ def main(workloads):
 
 
 if __name__ == "__main__":
-    main(FOR_A_DEVICE if sys.argv[1:] == ["device"] else WORKLOADS)
+    main(WORKLOADS)

@@ -1,6 +1,6 @@
 """Roots without sparsity, value and gradient, beside Optimistix.
 
-python benchmarks/roots.py [batch] [dense]
+python benchmarks/roots.py [batch] [dense] [million]
 """
 
 import sys
@@ -78,5 +78,6 @@ def run_dense(n=500):
 
 
 if __name__ == "__main__":
+    million = lambda: run_batch(1_000_000, [3])
     for name in sys.argv[1:] or ["batch", "dense"]:
-        {"batch": run_batch, "dense": run_dense}[name]()
+        {"batch": run_batch, "dense": run_dense, "million": million}[name]()

@@ -8,7 +8,6 @@ import dataclasses
 import statistics
 from collections.abc import Callable
 
-import casadi
 import diffrax
 import jax
 import jax.numpy as jnp
@@ -73,6 +72,8 @@ def compiled(loss: Callable, problem: StiffProblem) -> Callable[[float], Callabl
 
 
 def cvodes(problem: StiffProblem, mode: str) -> Callable[[float], Callable]:
+    import casadi
+
     def at(rtol):
         y = casadi.SX.sym("y", len(problem.y0))
         p = casadi.SX.sym("p", len(problem.parameters))

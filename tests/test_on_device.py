@@ -9,7 +9,7 @@ import scipy.linalg
 import implicit_ad as iad
 from tests.linear.problems import laplacian, laplacian_matrix, root
 
-pytestmark = pytest.mark.device
+pytestmark = [pytest.mark.device, pytest.mark.optimised]
 TOLERANCES = [(np.float32, 2e-3), (np.float64, 1e-6)]
 CPU = jax.default_backend() == "cpu"
 
@@ -54,6 +54,34 @@ def test_a_given_sparse_solver_calls_the_host():
     gradient = jax.grad(lambda p: root(fn, jnp.zeros(50), p, solver).value.mean())(1.0)
     assert_on_device(gradient)
     np.testing.assert_allclose(gradient, 52 / (12 * 51), rtol=1e-9)
+
+
+def test_a_solve_on_the_cpu_of_a_machine_with_a_device_gets_the_sparse_solver():
+    fn = lambda u, p: laplacian(u) * 401**2 - p
+
+    @jax.jit
+    def mean(p):
+        sol = iad.root_find(fn, jnp.zeros(400), p)
+        chosen.append(sol.stats["linear_solver"])
+        return sol.value.mean()
+
+    chosen = []
+    for device in (jax.devices()[0], jax.devices("cpu")[0], "cpu"):
+        with jax.default_device(device):
+            np.testing.assert_allclose(jax.grad(mean)(1.0), 402 / (12 * 401), rtol=1e-6)
+    assert chosen[0] == ("sparse" if CPU else "krylov+dense")
+    assert set(chosen[1:]) == {"sparse"}
+
+
+@pytest.mark.parametrize(
+    "read", [jax.block_until_ready, np.asarray, lambda x: float(x + 1)]
+)
+def test_a_derivative_that_fails_raises_when_it_is_read(read):
+    slope = jax.grad(lambda p: iad.root_find(lambda y, p: y**2 - p, 1.0, p).value)
+    for fn in (slope, jax.jit(slope)):
+        with pytest.raises((RuntimeError, ValueError), match="singular"):
+            read(fn(0.0))
+        np.testing.assert_allclose(fn(4.0), 0.25)
 
 
 def test_a_float32_network_keeps_its_accuracy():
