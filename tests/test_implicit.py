@@ -126,7 +126,7 @@ def test_a_singular_root_has_no_derivative_even_if_it_is_slightly_off(root):
 
     assert jnp.isnan(jax.jacfwd(solve)(0.0, False))
     with pytest.raises(Exception, match="singular"):
-        jax.grad(solve)(0.0, True)
+        jax.block_until_ready(jax.grad(solve)(0.0, True))
 
 
 def test_a_system_that_is_not_square_is_refused():

@@ -48,6 +48,7 @@ def exact(edges, k):
     return np.linalg.solve(stiffness(edges, k) + 1e-3 * np.eye(N), SOURCE)
 
 
+@jax.default_device("cpu")
 def test_each_mesh_is_factorised_by_one_program(monkeypatch):
     calls, original = [], factorisations.Plan.factorise
     counted = lambda *args: calls.append(1) or original(*args)
@@ -80,6 +81,7 @@ def test_an_exported_program_does_not_call_the_host():
 
 
 @pytest.mark.parametrize("linear_solver", [None, iad.SparseLU()])
+@jax.default_device("cpu")
 def test_a_stiff_equation_on_a_mesh(linear_solver):
     def end(rate, edges, k):
         field = lambda t, u, _: -rate * outflow(u, edges, k)

@@ -76,6 +76,7 @@ def test_one_hierarchy_serves_the_solve_and_the_gradient(built):
     assert len(built) == 1
 
 
+@jax.default_device("cpu")
 def test_the_default_falls_back_where_multigrid_stalls(built):
     m = 310
 
@@ -96,6 +97,7 @@ def test_the_default_falls_back_where_multigrid_stalls(built):
         assert len(built) == 1
 
 
+@jax.default_device("cpu")
 def test_a_missing_extra_is_mentioned_once_where_it_costs_much(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyamg", None)
     monkeypatch.setattr(policy, "has_pyamg", lambda: False)

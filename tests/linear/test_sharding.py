@@ -11,7 +11,7 @@ from tests.linear.on_four_devices import CHECKS
 
 COMMAND = [sys.executable, str(Path(__file__).with_name("on_four_devices.py"))]
 OUTPUT = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-OUTPUT["env"] = os.environ | quick_environment()
+OUTPUT["env"] = os.environ | quick_environment() | {"JAX_PLATFORMS": "cpu"}
 
 
 def test_on_four_devices():

@@ -53,6 +53,7 @@ def test_each_floating_part_of_a_network_has_its_own_level():
     )
 
 
+@jax.default_device("cpu")
 def test_its_derivative_fails_and_the_remedy_stays_sparse():
     u, source = waves((40, 40))
     pinned = lambda v, s: neumann(v, s).at[0, 0].set(v[0, 0])

@@ -329,6 +329,7 @@ class TestDetection:
         np.testing.assert_array_equal(found.matrix.toarray(), exact)
 
     @pytest.mark.parametrize("form", ["scan", "loop", "bcoo"])
+    @jax.default_device("cpu")
     def test_the_default_finds_a_large_problem_sparse(self, form):
         n = 20_000
         matrix = BCOO.from_scipy_sparse(scipy.sparse.eye(n, k=1) + scipy.sparse.eye(n))

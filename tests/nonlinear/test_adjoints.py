@@ -53,7 +53,7 @@ def test_a_series_that_diverges_is_a_failure():
     )
     assert np.isnan(jax.grad(root)(10.0, throw=False))
     with pytest.raises(RuntimeError, match="did not converge"):
-        jax.grad(root)(10.0)
+        jax.block_until_ready(jax.grad(root)(10.0))
 
 
 def test_unrolling_differentiates_just_the_steps_taken():

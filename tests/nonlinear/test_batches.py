@@ -38,7 +38,9 @@ def test_members_with_many_roots_find_the_ones_that_they_find_alone(n, dtype):
         assert ok[direct].all()
         eps = np.finfo(dtype).eps
         np.testing.assert_allclose(found[direct], alone.value[direct], atol=eps**0.7)
-        assert np.abs(jax.vmap(fn)(found, p.reshape(-1, n))[ok]).max() < eps**0.6
+        with jax.default_matmul_precision("highest"):
+            residuals = jax.vmap(fn)(found, p.reshape(-1, n))
+        assert np.abs(residuals[ok]).max() < eps**0.6
 
 
 def test_a_large_batch_tells_roots_from_what_only_looks_like_one():

@@ -88,6 +88,7 @@ def test_a_failure_has_no_derivative():
         iad.complementarity(lambda y, _: y.sum(), np.ones(2), bounds=(0, None))
 
 
+@jax.default_device("cpu")
 def test_a_string_on_a_floor_takes_few_steps_on_a_fine_mesh():
     n, depth, load = 3999, 0.05, 10.0
 

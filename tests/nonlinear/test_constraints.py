@@ -147,7 +147,7 @@ def test_failed_members_name_their_constraints_and_can_be_masked():
 
 def test_a_compiled_failure_raises_with_the_constraint():
     with pytest.raises(eqx.EquinoxRuntimeError, match=r"not finite.*\['right'\]\[1\]"):
-        eqx.filter_jit(in_two_discs)(jnp.array(-1.0), True)
+        jax.block_until_ready(eqx.filter_jit(in_two_discs)(jnp.array(-1.0), True))
 
 
 @pytest.mark.parametrize(

@@ -209,6 +209,7 @@ def test_smoothing_keeps_the_value_and_follows_the_central_path():
     assert vertex(-0.3, 0.1, 0.0)[0].result.name == "no_centre"
 
 
+@jax.default_device("cpu")
 def test_a_large_projection_is_sparse():
     p = np.random.default_rng(0).normal(size=3000) / 100
 

@@ -20,6 +20,7 @@ def exact(k):
     return k * (jnp.exp(-k) - jnp.exp(-1.0)) / (1 - k)
 
 
+@jax.default_device("cpu")
 def test_a_hundred_thousand_gradients_plan_little_memory():
     ks = jnp.linspace(4, 9, 100_000)
     run = jax.jit(jax.vmap(jax.grad(lambda k: chain(k, solver=iad.Rodas5P(1e-5)))))
@@ -30,13 +31,14 @@ def test_a_hundred_thousand_gradients_plan_little_memory():
 
 def test_a_batch_that_runs_in_groups_solves_again_for_its_gradients(monkeypatch):
     monkeypatch.setattr(schedules, "_goes_in_turn", lambda *_: False)
-    monkeypatch.setattr(schedules, "_GROUP_BYTES", {True: 2**20})
+    monkeypatch.setattr(schedules, "_GROUP_BYTES", {True: 2**20, False: 2**20})
     monkeypatch.setattr(calls, "_SPARE_BYTES", 2**20)
     ks, slope = jnp.linspace(2, 9, 22).reshape(2, 11), jax.grad(chain)
     found = jax.jit(jax.vmap(jax.vmap(lambda k: slope(k, solver=iad.Tsit5()))))(ks)
     np.testing.assert_allclose(found, jax.vmap(jax.vmap(jax.grad(exact)))(ks), rtol=1e-6)
 
 
+@jax.default_device("cpu")
 def test_no_member_waits_for_another():
     """The host counts the evaluations of a field that no kernel can hold."""
     seen = []

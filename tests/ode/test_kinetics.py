@@ -39,6 +39,7 @@ def end_of(rates, y0, k, **options):
 @pytest.mark.parametrize(
     ("n", "stepper"), [(20, iad.Rodas5P), (20, iad.Radau5), (260, iad.Rodas5P)]
 )
+@jax.default_device("cpu")
 def test_a_gradient_agrees_with_differences_of_scipy(n, stepper):
     rates, y0, direction = network(n), np.linspace(1, 2, n), np.array([1, -2, 0.5, 1])
 
@@ -57,6 +58,7 @@ def test_a_gradient_agrees_with_differences_of_scipy(n, stepper):
     np.testing.assert_allclose(gradient @ direction, (above - below) / 2e-4, rtol=1e-5)
 
 
+@jax.default_device("cpu")
 def test_the_copies_of_the_field_depend_on_neither_conditions_nor_doses():
     """Each copy holds one arctangent, which its derivatives do not need."""
 
