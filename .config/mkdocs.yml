@@ -32,6 +32,7 @@ nav:
   - ode.md
   - adjoints.md
   - scale.md
+  - gpu.md
   - Frameworks:
       - torch.md
       - tensorflow.md
