@@ -33,6 +33,7 @@ nav:
   - adjoints.md
   - scale.md
   - compiling.md
+  - gpu.md
   - Frameworks:
       - torch.md
       - tensorflow.md

@@ -1,8 +1,8 @@
 """Every workload, each in a process of its own. The manual quotes the final table.
 
-python benchmarks/all.py [device]
+python benchmarks/all.py
 
-With `device`, only those that gain from an accelerator.
+`.ci/device benchmarks` runs those that suit an accelerator.
 """
 
 import json
@@ -21,6 +21,7 @@ WORKLOADS = [
     "ensembles.py",
     "batches.py",
     "work_precision.py",
+    "neural_ode.py",
     "relu.py",
     "convolutions.py",
     "roots.py",
@@ -46,14 +47,6 @@ WORKLOADS = [
     "multistart.py",
     "hock_schittkowski.py",
 ]
-FOR_A_DEVICE = [
-    "stiff_batch.py",
-    "work_precision.py",
-    "roots.py",
-    "equilibrium.py layer",
-    "pde.py bratu",
-    "torch_training.py",
-]
 
 
 def main(workloads):
@@ -74,4 +67,4 @@ def main(workloads):
 
 
 if __name__ == "__main__":
-    main(FOR_A_DEVICE if sys.argv[1:] == ["device"] else WORKLOADS)
+    main(WORKLOADS)

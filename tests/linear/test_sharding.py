@@ -1,5 +1,6 @@
 """Runs `on_four_devices.py`, since a process fixes its devices when it starts JAX."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from tests.linear.on_four_devices import CHECKS
 
 COMMAND = [sys.executable, str(Path(__file__).with_name("on_four_devices.py"))]
 OUTPUT = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+OUTPUT["env"] = os.environ | {"JAX_PLATFORMS": "cpu"}
 
 
 def test_on_four_devices():
