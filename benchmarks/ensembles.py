@@ -2,8 +2,8 @@
 
     python benchmarks/ensembles.py [lorenz] [network]
 
-Both sides use `Tsit5`. Diffrax has its quicker reverse adjoint: with its default number of
-checkpoints, or with one for each step.
+Both sides use `Tsit5`. Diffrax runs with its default number of checkpoints, and with one
+for each step.
 """
 
 import sys

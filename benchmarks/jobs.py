@@ -12,9 +12,9 @@ import implicit_ad as iad
 
 
 def cart_pole(intervals=100, by_odeint=False):
-    """The least effort of a swing-up by multiple shooting, and its slope in the pole's mass.
+    """A swing-up's least effort by multiple shooting, and its slope in the pole's mass.
 
-    The problem is from Kelly, SIAM Review 59, 849 (2017). IPOPT gives 62.3464 and 96.3911.
+    It is from Kelly, SIAM Review 59, 849 (2017). IPOPT gives 62.3464 and 96.3911.
     """
     h, upright = 2 / intervals, np.array([1, np.pi, 0, 0])
 

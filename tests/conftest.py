@@ -14,7 +14,7 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    """A module's `SEEDS` say how many a `seed` takes, in a quick run and in a long one."""
+    """A module's `SEEDS` say how many a `seed` takes, in a quick and a long run."""
     counts = getattr(metafunc.module, "SEEDS", None)
     if counts is not None and "seed" in metafunc.fixturenames:
         length = "long" if metafunc.config.getoption("long") else "quick"

@@ -5,6 +5,7 @@ import enum
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -77,7 +78,7 @@ def in_kernel(job: Job, schedule: Schedule, inputs: list) -> list:
     flags = lambda levels: list(zip(*levels, strict=True))
 
     def tangents(xs: list) -> list:
-        """Those that share a grid must run at once: in the lanes, if members leave them."""
+        """Those that share a grid must run at once: in the lanes, if those are free."""
         few = math.prod(batch_shape(xs, inner)) <= native.MAX_TOGETHER
         if not few or many or "together" in block.names:
             return mapped(job.member, inner)(xs)
@@ -92,7 +93,7 @@ def in_kernel(job: Job, schedule: Schedule, inputs: list) -> list:
     inputs = list(map(reordered, inputs, flags(job.levels)))
     if not outer:
         return tangents(inputs)
-    jaxpr = job.jaxpr
+    jaxpr: Any = job.jaxpr
     if inner:
         one = lambda x, own: jax.ShapeDtypeStruct(
             x.shape[sum(own) :], x.dtype, weak_type=x.weak_type

@@ -1,7 +1,7 @@
 """A program in, a CPU kernel out. It knows no solver.
 
-`read` turns a jaxpr into a `Block`, and `kernel` that into machine code. `run` and `lower`
-put a call of it into a JAX program.
+`read` turns a jaxpr into a `Block`, and `kernel` that into machine code. `run` and
+`lower` put a call of it into a JAX program.
 """
 
 from . import reading_arrays, reading_complex, reading_control  # noqa: F401

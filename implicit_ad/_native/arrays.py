@@ -26,8 +26,8 @@ class Registers:
 @dataclasses.dataclass(eq=False, slots=True)
 class Array:
     """A formula, `fn` of the same entry of each of `args`, which may also look into a
-    `table`. Or else a view, whose entry at `index` is at `start + shift + index . strides`
-    in its `base`. With no base, it is that number itself.
+    `table`. Or else a view, whose entry at `index` lies in its `base` at
+    `start + shift + index . strides`. With no base, it is that number itself.
 
     Only the first `rows` matter, if they are given. The `cost` of a formula is about its
     number of instructions.

@@ -85,7 +85,7 @@ def _carry_over(frame: Frame, results: dict[Array, Array]) -> None:
     carries = {to.base: to for to in results}
 
     def reads_elsewhere(x: Array) -> bool:
-        """Whether it reads a carry other than entry by entry, in the loop that sets it."""
+        """Whether it reads a carry other than entry by entry, as that is being set."""
         for part in parts([x]):
             to = carries.get(part.base)
             apart = to and (to.shape != x.shape or x.rows or results[to].rows)
@@ -144,7 +144,6 @@ def _call(frame: Frame, op: Op, *args: Array) -> list[Array]:
     lanes = tuple(x.lanes for x in args)
     callee = frame.function.callee(op.blocks[0], lanes, False)
     arena, results = prepare_call(frame, op, args, lanes_of(op, lanes), callee)
-    frame.code.declared[f"declare void @{callee.name}(ptr, ptr, i64) nounwind"] = None
     frame.code.write(f"call void @{callee.name}(ptr %call, ptr {arena}, i64 0)")
     return results
 
@@ -157,6 +156,7 @@ def prepare_call(
     inputs = [frame.in_memory(x, in_order=True) if x.size else None for x in args]
     results = [frame.empty(*t, width) for t, width in zip(op.types, lanes, strict=True)]
     code, arena = frame.code, frame.function.buffer("u8", callee.arena)
+    code.declared[f"declare void @{callee.name}(ptr, ptr, i64) nounwind"] = None
     for i, x in enumerate([*inputs, *results]):
         if x is not None and x.size:
             assert isinstance(x.base, Buffer)

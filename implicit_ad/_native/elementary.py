@@ -1,4 +1,4 @@
-"""Elementary functions of a whole vector at once, to two or three units in the last place.
+"""Elementary functions of a vector at once, to two or three units in the last place.
 
 Each reduces its argument as in Cody and Waite, Software Manual for the Elementary
 Functions (1980), and sums a Taylor series up to its first term below the rounding error.
@@ -31,7 +31,7 @@ def _info(x: Scalar) -> np.finfo:
 def _series(
     x: Scalar, term: Callable[[int], float], most: float, digits: int = 0
 ) -> Scalar:
-    """The sum of `term(k) * x**k` for `|x| <= most`, with so many more binary `digits`."""
+    """The sum of `term(k) * x**k` for `|x| <= most`, with more binary `digits`."""
     least = abs(term(0)) * float(_info(x).eps) / 2**digits
     count = next(k for k in itertools.count() if abs(term(k)) * most**k < least)
     return _polynomial(x, [x.like(term(k)) for k in range(count)])

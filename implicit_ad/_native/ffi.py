@@ -142,7 +142,8 @@ class Runtime:
             if failure is not None:
                 message = as_equinox_error(pickle.loads(base64.b64decode(failure))[code])
             elif extension and extension.kind == _METADATA:
-                return self._describe(_Metadata.from_address(extension.data))
+                self._describe(_Metadata.from_address(extension.data))
+                return None
             else:
                 return self._load(frame)
         except BaseException as error:  # It cannot pass through XLA.

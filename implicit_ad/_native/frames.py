@@ -30,8 +30,11 @@ def rule(*names: str) -> Callable[[Callable], Callable]:
 
 
 class Callee(Protocol):
-    name: str
-    arena: int
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def arena(self) -> int: ...
 
 
 @dataclasses.dataclass
@@ -198,7 +201,7 @@ class Frame:
                 x.become(copy)
 
     def claim(self, x: Array, lanes: int, others: Sequence[Array] = ()) -> Array:
-        """`x` in a buffer that may be changed, while the live values and `others` stay."""
+        """`x` in a buffer that may be changed, while live values and `others` stay."""
         buffer = x.whole
         if buffer is not None and buffer.owner is self and buffer.lanes == lanes:
             readers = [y for y in (*self.live.values(), *others) if reads(y, buffer)]

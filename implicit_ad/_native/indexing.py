@@ -5,6 +5,7 @@ Every index is clamped before it is used, so that no access leaves its buffer.
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -39,8 +40,8 @@ def _in_registers(
     result = np.empty(shape, object)
     for x, (first, steps) in zip(pieces, places, strict=True):
         ranges = zip(first, steps, x.shape, strict=True)
-        where = tuple(slice(i, i + n * step, step) for i, step, n in ranges)
-        result[*where, ...] = np.array(entries(frame.code, x), object).reshape(x.shape)
+        where: Any = *(slice(i, i + n * step, step) for i, step, n in ranges), ...
+        result[where] = np.array(entries(frame.code, x), object).reshape(x.shape)
     return held(result.ravel().tolist(), shape, pieces[0].kind)
 
 

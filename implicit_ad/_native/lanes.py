@@ -25,6 +25,7 @@ _GATHERED = 1024
 _MAX_IN_LANES, _MAX_IN_LANES_IF_FEW, _FEW = 512, 100, 64
 # The members that must run `together` are at most so many.
 MAX_TOGETHER = 16
+_IN_PARALLEL = "@implicit_ad_in_parallel"
 _ARITHMETIC = "add", "sub", "mul", "div", "dot", "scalars", "lu", "cholesky"
 
 
@@ -46,14 +47,11 @@ def _each(frame: Frame, op: Op, *args: Array) -> list[Array]:
         alone = graph.block(graph.add(op._replace(args=tuple(graph.inputs))))
         callee = frame.function.callee(alone, lanes, True)
         arena, results = prepare_call(frame, op, args, lanes_of(op, lanes), callee)
-        code.declared[f"declare void @{callee.name}(ptr, ptr, i64) nounwind"] = None
-        code.declared[
-            "declare void @implicit_ad_in_parallel(ptr, ptr, ptr, i64, i64, i64)"
-        ] = None
-        sizes = f"i64 {callee.arena}, i64 {len(args) + len(results)}, i64 {groups}"
-        code.write(
-            f"call void @implicit_ad_in_parallel(ptr %call, ptr @{callee.name}, ptr {arena}, {sizes})"
-        )
+        types = "ptr, ptr, ptr, i64, i64, i64"
+        code.declared[f"declare void {_IN_PARALLEL}({types})"] = None
+        job = f"ptr %call, ptr @{callee.name}, ptr {arena}, i64 {callee.arena}"
+        counts = f"i64 {len(args) + len(results)}, i64 {groups}"
+        code.write(f"call void {_IN_PARALLEL}({job}, {counts})")
         return results
     frame.fix(args)
     pairs = zip(args, op.attrs.batched, strict=True)
@@ -71,7 +69,7 @@ def run_group(
     (block,), sizes, count = op.blocks, op.attrs.sizes, math.prod(op.attrs.sizes)
     width = _width(op, tuple(x.lanes for x in inputs), frame.function.vector_bytes)
     rest = group * width + frame.code.ramp(width)
-    rest, index = rest.min(count - 1) if count % width else rest, []
+    rest, index = rest.min(count - 1) if count % width else rest, list[Scalar]()
     for size in sizes[:0:-1]:
         rest, index = rest / size, [rest % size, *index]
 

@@ -16,7 +16,7 @@ def llvm() -> Any:
     return llvmlite.binding
 
 
-# LLVM optimises an instruction in 20 µs, and only translates it in two. Code of more lines
+# LLVM optimises an instruction in 20 µs, and only translates it in two. Longer code
 # outgrows the processor's caches, which then hold it up more than its quality does.
 _MAX_OPTIMISED = 50_000
 
@@ -37,20 +37,23 @@ class Machine:
         target = llvm().Target.from_triple(self.triple)
         # An object's code and its constants may be loaded any distance apart.
         options = {"reloc": "static", "codemodel": "large", "jit": True}
-        # On many x86 processors these take several times as long as their single accesses.
+        # On many x86 processors these are slower than their accesses one by one.
         slow = ",+prefer-no-gather,+prefer-no-scatter" * ("+avx2" in self.features)
         return target.create_target_machine(
             "", self.features + slow, opt=level, **options
         )
 
     def compile(self, text: str) -> bytes:
-        """The object file of a module. Its context keeps every constant, so it has its own."""
+        """A module's object file. A context keeps its constants, so each has its own."""
         level = 2 if text.count("\n") <= _MAX_OPTIMISED else 0
-        with llvm().create_context() as context, self._target(level) as target:
-            with llvm().parse_assembly(text, context) as module:
-                module.triple, module.data_layout = target.triple, str(target.target_data)
-                module.verify()
-                return target.emit_object(module)
+        with (
+            llvm().create_context() as context,
+            self._target(level) as target,
+            llvm().parse_assembly(text, context) as module,
+        ):
+            module.triple, module.data_layout = target.triple, str(target.target_data)
+            module.verify()
+            return target.emit_object(module)
 
     def load(self, objects: Iterable[bytes]) -> Any:
         """An engine with `get_function_address`. The code lives as long as it does."""

@@ -122,7 +122,7 @@ def _reshape(frame: Frame, op: Op, x: Array) -> Array:
 
 
 def _through(frame: Frame, x: Array, change: Callable, once: bool) -> Array:
-    """`change` of a view. It goes into a formula whose entries are read at most `once`."""
+    """`change` of a view. It goes into a formula that is read at most `once`."""
     if x.fn is not None and (frame.shared([x]) or not (once or x.cost <= CHEAP)):
         frame.store([x])
     if x.fn is None:

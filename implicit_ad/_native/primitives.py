@@ -35,7 +35,7 @@ def each(
     together: bool = False,
 ) -> list[jax.Array]:
     """`jaxpr` for each member of a batch. Each input is `batched` or not by each of its
-    axes, and those lead. With `together`, the members are all in the lanes of one vector."""
+    axes, and those lead. With `together`, they are all in the lanes of one vector."""
     sizes = dict[int, int]()
     for x, flags in zip(inputs, batched, strict=True):
         sizes.update(zip(np.flatnonzero(flags).tolist(), x.shape, strict=False))
@@ -99,7 +99,7 @@ def _read_kernel(graph: Graph, eqn: Any, *xs: int) -> list[int]:
 
 
 def lower(ctx: Any, operands: Sequence[Any], compiled: Kernel) -> Sequence[Any]:
-    """A call of a kernel, for a lowering rule. XLA provides its arena, as one more result."""
+    """A call of a kernel, for a lowering rule. Its arena is one more result."""
     runtime()
     arena = ShapedArray((compiled.arena + ALIGNMENT,), np.dtype(np.uint8))
     wider = ctx.replace(avals_out=[*ctx.avals_out, arena])

@@ -155,7 +155,7 @@ def limited(like: Type) -> Type:
 def view(
     graph: Graph, x: int, shape: Sequence[int], axes: Sequence, first: Any = None
 ) -> int:
-    """Each new axis has the one that it runs along and its step, from the index `first`."""
+    """Each new axis has the one that it runs along and its step, from `first` on."""
     like = graph.types[x]
     first = (0,) * len(like.shape) if first is None else tuple(map(int, first))
     axes = tuple((int(i), int(step)) for i, step in axes)

@@ -120,7 +120,7 @@ def _reverse(graph: Graph, eqn: Any, x: int) -> int:
 
 
 def pieces(graph: Graph, x: int, axis: int, shapes: Sequence) -> list[int]:
-    """`x` cut along an `axis`, which the `shapes` lack if each piece has one entry there."""
+    """`x` cut along an `axis`, which the `shapes` may lack if it has one entry."""
     rank, start, results = len(graph.types[x].shape), 0, []
     for shape in shapes:
         axes = [(i, 1) for i in range(rank) if i != axis or len(shape) == rank]

@@ -128,7 +128,7 @@ def _by_parts(eqn: Any, *xs: Any, **params: Any) -> list[_Complex]:
         if own.get("update_jaxpr") is not None:
             if eqn.primitive.name == "scatter":
                 raise Unsupported("a function applied at complex entries")
-            scatter = (
+            scatter: Any = (
                 lax.scatter_add
                 if eqn.primitive.name == "scatter-add"
                 else lax.scatter_sub

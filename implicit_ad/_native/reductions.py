@@ -151,7 +151,7 @@ class _Tiles:
     def _tiles(self) -> dict[Axis, list[int]]:
         """The offsets within a tile, along each outer axis."""
         many = self.terms[0].size >= _TILED_TERMS * self.width and self.count > 2
-        room, tiles = _TILE if many and self.cost <= _TILE else 1, {}
+        room, tiles = _TILE if many and self.cost <= _TILE else 1, dict[Axis, list[int]]()
         axes = sorted(self.outer, key=lambda axis: (axis == self.vector, axis.number))
         for axis in reversed(axes):
             step, shares = self._step(axis), len(axes) > 1 and not tiles

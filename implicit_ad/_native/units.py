@@ -1,4 +1,4 @@
-"""From a block to machine code. Each function is compiled once, as an object of its own."""
+"""From a block to machine code. Each function is compiled once, as its own object."""
 
 import dataclasses
 import functools

@@ -113,7 +113,7 @@ def solve(kind: Any, fn: Callable, y0: PyTree, args: Any, **keywords: Any) -> So
 # Compiled apart from the derivative, so that outside jit every mode shares the loop.
 @eqx.filter_jit
 def _iterate(inputs: tuple[Problem, Method, Vector], settings: tuple) -> Outcome:
-    (problem, solver, y), (steps, *watched) = inputs, settings
+    (problem, solver, _), (steps, *watched) = inputs, settings
 
     def run(inputs: Any, skip: Any = False) -> Outcome:
         driver = Driver(*inputs, *settings)

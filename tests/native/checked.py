@@ -34,8 +34,8 @@ void *own(void **known, long size, void *data) {
     if (!*known) *known = data ? memcpy(malloc(size), data, size) : malloc(size);
     return *known;
 }
-void implicit_ad_in_parallel(void *call, Function *fn, void *arena, long a, long b, long n) {
-    for (long i = 0; i < n; i++) fn(call, arena, i);
+void implicit_ad_in_parallel(void *c, Function *fn, void *arena, long a, long b, long n) {
+    for (long i = 0; i < n; i++) fn(c, arena, i);
 }
 int main(void) {
     long sizes[] = {SIZES}, call[4] = {0};

@@ -295,7 +295,7 @@ class Program:
         return tamed(lax.dot_general(x, y, numbers)) if small else ()
 
     def _inner(self, likes):
-        """A function of some arrays, which also reads the pool, to arrays like `likes`."""
+        """A function, which also reads the pool, to arrays like `likes`."""
         seed, count = self.below(2**31), 1 + self.below(5)
 
         def fn(*xs):

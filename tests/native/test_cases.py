@@ -95,7 +95,7 @@ def test_a_field_that_sets_each_of_400_entries_in_turn():
 
 
 def test_multiple_shooting_through_odes_has_a_sensitivity():
-    """The least effort that takes y' = u - k y from 0 to 1, with u constant in each part."""
+    """The least effort that takes y' = u - k y from 0 to 1, in four constant parts."""
     h = 0.25
     step = lambda y, u, k: iad.odeint(lambda t, y, _: u - k * y, y, [0, h]).value[-1]
 

@@ -25,7 +25,7 @@ def test_a_random_program(seed):
             np.array_equal(*pair, equal_nan=True)
             for pair in zip(found, expected, strict=True)
         ):
-            # XLA's fusions have faults of their own, such as an index that is not clamped.
+            # XLA's fusions have faults of their own, such as an unclamped index.
             expected = one_by_one(jax.make_jaxpr(fn)(*member(i)), member(i))
         for x, y, z in zip(expected, found, together, strict=True):
             np.testing.assert_array_equal(y, x, "alone", strict=True)

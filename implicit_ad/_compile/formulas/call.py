@@ -88,7 +88,7 @@ def _in_kernel(*arrays: Array, call: Call) -> list[Array]:
 
 def _lower(ctx: Any, *arrays: Any, call: Call) -> Any:
     platforms, _, exported = lowering_target(ctx)
-    # On several devices each makes all of a kernel's results, which only a long one is worth.
+    # Each of several devices runs all of a kernel, which only a long graph is worth.
     long = ENABLED and call.graph.size > code.MAX_STRAIGHT
     if not (has_kernels(ctx) or (long and platforms == ("cpu",) and not exported)):
         return lower_plainly(ctx, arrays, lambda xs: _run(*xs, call=call))

@@ -141,7 +141,7 @@ class Builder:
 
 @functools.lru_cache(maxsize=16)
 def in_real_parts(graph: Graph) -> Graph:
-    """A graph of complex arithmetic, on numbers that are each a real and an imaginary part."""
+    """A graph of complex arithmetic, on each number's real and imaginary parts."""
     f, values = Builder(), list[tuple[int, int]]()
 
     def product(a: int, b: int, c: int, d: int) -> tuple[int, int]:
