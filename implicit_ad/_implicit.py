@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from ._compile.calls import one_kernel
+from ._compile.calls import one_kernel, sealed
 from ._compile.context import cannot_tighten
 from ._compile.custom_jvp import fixed_custom_jvp
 from ._compile.sharding import on_any_mesh
@@ -156,12 +156,12 @@ def _root_jvp(rule: Rule, primals: tuple, tangents: tuple) -> tuple[Vector, Vect
     consts_dot = without_zeros(tangents[1].consts)
     if all(t is None for t in consts_dot):
         return y, jnp.zeros_like(y)
-    _, fn_dot = partial_jvp(lambda c: fn.with_consts(c)(y), fn.consts, consts_dot)
+    change = lambda: partial_jvp(lambda c: fn.with_consts(c)(y), fn.consts, consts_dot)[1]
     _, jacobian = Operator.jacobian(fn, y)
     frozen = stop_gradient((fn, y))
     if backend.stepper:
         factors = backend.factorise(Operator.jacobian(*frozen)[1])
-        return y, linear_solve(backend, factors, jacobian.matvec, -fn_dot)
+        return y, linear_solve(backend, factors, jacobian.matvec, -change())
 
     def prepare() -> AtRoot:
         known = rule.correction
@@ -178,7 +178,7 @@ def _root_jvp(rule: Rule, primals: tuple, tangents: tuple) -> tuple[Vector, Vect
         unused = transpose and everywhere(b == 0)
         return jnp.where(unused, 0, jnp.where(code == Code.success, x, jnp.nan))
 
-    return y, differentiable_solve(solve, jacobian.matvec, -fn_dot)
+    return y, differentiable_solve(solve, jacobian.matvec, sealed(lambda: -change()))
 
 
 def _solve_without_derivative(

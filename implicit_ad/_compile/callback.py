@@ -13,7 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .unstable import Primitive, ShapedArray, batching, lowering_target, mlir, primitive
+from .unstable import (
+    Primitive,
+    ShapedArray,
+    batching,
+    lowering_target,
+    mlir,
+    on_one_cpu,
+    primitive,
+)
 
 HostFunction = Callable[..., Sequence[np.ndarray]]
 
@@ -128,8 +136,8 @@ def _batch(arrays: Sequence[Array], axes: Sequence[int | None], **params: Any) -
 
 
 def _lower_host(ctx: Any, *operands: Any, fn: Callable, optional: bool) -> list:
-    platforms, alone, exported = lowering_target(ctx)
-    if optional and (platforms != ("cpu",) or exported or not alone):
+    _, alone, _ = lowering_target(ctx)
+    if optional and not on_one_cpu(ctx):
         staged = lambda *xs: (jnp.zeros_like(xs[-1]), jnp.array(False))
     else:
         call = direct_callback if alone else pure_callback

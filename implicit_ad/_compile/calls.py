@@ -180,8 +180,8 @@ def _jvp(primals: Sequence, tangents: Sequence, **params: Any) -> tuple:
 def _transpose(cotangents: Sequence, *inputs: Any, **params: Any) -> list:
     linear = [i for i, x in enumerate(inputs) if ad.is_undefined_primal(x)]
     run = lambda *xs: _run(*replace(inputs, linear, xs), **params)
-    pull = jax.linear_transpose(run, *(inputs[i].aval for i in linear))
-    pulled = pull([ad.instantiate_zeros(c) for c in cotangents])
+    pull = lambda bars: jax.linear_transpose(run, *(inputs[i].aval for i in linear))(bars)
+    pulled = sealed(lambda: pull([ad.instantiate_zeros(c) for c in cotangents]))
     return replace([None] * len(inputs), linear, pulled)
 
 

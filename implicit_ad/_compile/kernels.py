@@ -14,7 +14,7 @@ import jax
 from .. import _native as native
 from .jaxprs import with_code
 from .memory import nbytes, refuse_unless_fits
-from .unstable import Jaxpr, Literal, eval_jaxpr, lowering_target, mlir
+from .unstable import Jaxpr, Literal, eval_jaxpr, mlir, on_one_cpu
 
 Function = Callable[[list], list]
 
@@ -39,8 +39,7 @@ _ENTERED = [
 
 def has_kernels(ctx: Any) -> bool:
     """Whether the program that is being lowered may hold any."""
-    platforms, alone, exported = lowering_target(ctx)
-    return ENABLED and platforms == ("cpu",) and alone and not exported
+    return ENABLED and on_one_cpu(ctx)
 
 
 def lower_plainly(ctx: Any, operands: Sequence, fn: Function) -> Any:

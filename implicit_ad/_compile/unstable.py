@@ -88,6 +88,11 @@ def lowering_target(ctx: Any) -> tuple[tuple[str, ...], bool, bool]:
     return tuple(module.platforms), alone, module.lowering_parameters.for_export
 
 
+def on_one_cpu(ctx: Any) -> bool:
+    """Whether a lowering is for one CPU device, in this process."""
+    return lowering_target(ctx) == (("cpu",), True, False)
+
+
 def varying_axes(x: Any) -> frozenset:
     """The axes of a `shard_map` over which an array, or one of this type, varies."""
     aval = x if isinstance(x, ShapedArray) else jax.typeof(x)

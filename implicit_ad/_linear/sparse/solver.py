@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -14,6 +13,8 @@ import scipy
 from jaxtyping import Array
 
 from ..._compile.callback import call_host
+from ..._compile.elsewhere import unless_on_host
+from ..._compile.tracing import trace
 from ..._compile.trees import is_tracer, when
 from ..._compile.unstable import make_cpu_client
 from ..._core.mistakes import require
@@ -235,8 +236,8 @@ class Sparse(Backend):
         (z, x), served = self._call(
             host.Solve, transpose, values, [ROUGH, 0], jnp.stack([test, b])
         )
-        instead = lambda backend: backend.solve_at_root(other, matvec, test, b, transpose)
-        return self._or_else((z, x, all_finite(x)), served, instead)
+        found, args = (z, x, all_finite(x)), (test, b, transpose)
+        return self._or_else(found, served, "solve_at_root", other, matvec, args)
 
     def solve(
         self, factors: Factors, matvec: Matvec, b: Vector, transpose: bool, rtol: Any
@@ -245,8 +246,8 @@ class Sparse(Backend):
         (x,), served = self._call(
             host.Solve, transpose, values, [0 if rtol is None else rtol], b[None]
         )
-        instead = lambda backend: backend.solve(other, matvec, b, transpose, rtol)
-        return self._or_else((x, all_finite(x)), served, instead)
+        found, args = (x, all_finite(x)), (b, transpose, rtol)
+        return self._or_else(found, served, "solve", other, matvec, args)
 
     def _call(
         self, kind: Any, transpose: bool, values: Array, rtols: list, last: Array
@@ -264,10 +265,21 @@ class Sparse(Backend):
             fn, *indices, values, rtol, last, optional=self.elsewhere is not None
         )
 
-    def _or_else(self, found: tuple, called: Flag, instead: Callable) -> Any:
-        """What the host `found`, unless it was not `called` or had no factors."""
+    def _or_else(
+        self,
+        found: tuple,
+        called: Flag,
+        method: str,
+        other: Any,
+        matvec: Matvec,
+        args: tuple,
+    ) -> Any:
+        """What the host `found`, unless it was not `called` or had no factors. Then it is
+        the result of that `method` of the backend for `elsewhere`."""
         if self.elsewhere is None:
             return found
+        instead = getattr(self.elsewhere, method)
         if self.pattern is not None and self.policy.factorises(self.pattern):
-            return jax.lax.cond(called, lambda: found, lambda: instead(self.elsewhere))
-        return when(~(called & found[-1]), lambda: instead(self.elsewhere), found)
+            product = trace(lambda _, v: matvec(v), None, found[0])
+            return unless_on_host(found, instead, other, product, *args)
+        return when(~(called & found[-1]), lambda: instead(other, matvec, *args), found)
