@@ -157,11 +157,11 @@ def _root_jvp(rule: Rule, primals: tuple, tangents: tuple) -> tuple[Vector, Vect
     if all(t is None for t in consts_dot):
         return y, jnp.zeros_like(y)
     change = lambda: partial_jvp(lambda c: fn.with_consts(c)(y), fn.consts, consts_dot)[1]
-    _, jacobian = Operator.jacobian(fn, y)
     frozen = stop_gradient((fn, y))
     if backend.stepper:
         factors = backend.factorise(Operator.jacobian(*frozen)[1])
-        return y, linear_solve(backend, factors, jacobian.matvec, -change())
+        matvec = Operator.jacobian(fn, y)[1].matvec
+        return y, linear_solve(backend, factors, matvec, -change())
 
     def prepare() -> AtRoot:
         known = rule.correction
@@ -178,7 +178,8 @@ def _root_jvp(rule: Rule, primals: tuple, tangents: tuple) -> tuple[Vector, Vect
         unused = transpose and everywhere(b == 0)
         return jnp.where(unused, 0, jnp.where(code == Code.success, x, jnp.nan))
 
-    return y, differentiable_solve(solve, jacobian.matvec, sealed(lambda: -change()))
+    matvec = sealed(lambda: Operator.jacobian(fn, y)[1].matvec)
+    return y, differentiable_solve(solve, matvec, sealed(lambda: -change()))
 
 
 def _solve_without_derivative(

@@ -33,7 +33,8 @@ def pytest_runtest_teardown(item):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _fresh_caches():
+def _few_executables():
+    """Each holds memory, and memory maps, of which a process has a limited number."""
     yield
-    # Each executable holds memory maps, of which a process has a limited number.
-    jax.clear_caches()
+    if len(jax.local_devices(backend="cpu")[0].client.live_executables()) > 1000:
+        jax.clear_caches()

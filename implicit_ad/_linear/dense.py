@@ -18,7 +18,7 @@ from .backend import Backend, Factors, Matvec, Operator
 
 # A pivot of the scaled matrix below this many rounding errors is taken to be zero.
 _SINGULAR_PIVOT = 4
-_MAX_WRITTEN_OUT = 3
+_MAX_WRITTEN_OUT, _MAX_CHOSEN = 3, 8
 _IN_RANGE: Any = {"keepdims": False, "allow_negative_indices": False}
 
 
@@ -184,4 +184,13 @@ def gauss_jordan(matrix: Array) -> Array:
     start = matrix, jnp.full_like(index, -1)
     a, turns = jax.lax.fori_loop(np.int32(0), np.int32(len(matrix)), eliminate, start)
     pivots = jnp.sum(jnp.where(turns[None] == index[:, None], index[None], 0), axis=1)
-    return a[pivots][:, turns]
+    return _permuted(_permuted(a, pivots, 0), turns, 1)
+
+
+def _permuted(a: Array, order: Array, axis: int) -> Array:
+    """In the lanes of a batch, choosing among a few entries is quicker than indexing."""
+    if len(a) > _MAX_CHOSEN:
+        return jnp.take(a, order, axis, mode="clip")
+    which = jax.lax.broadcast_in_dim(order, a.shape, (axis,))
+    lines = [jnp.broadcast_to(x, a.shape) for x in jnp.split(a, len(a), axis)]
+    return jax.lax.select_n(which, *lines)

@@ -12,7 +12,7 @@ from .arrays import Array
 from .code import Scalar
 from .control import prepare_call
 from .frames import Frame, rule
-from .operations import across, any_lane
+from .operations import across, any_lane, cost_of
 from .pointwise import mapped
 from .program import DTYPES, Block, Graph, Op, Shape, Type
 from .varying import lanes_of
@@ -25,6 +25,8 @@ _GATHERED = 1024
 _MAX_IN_LANES, _MAX_IN_LANES_IF_FEW, _FEW = 512, 100, 64
 # The members that must run `together` are at most so many.
 MAX_TOGETHER = 16
+# Moving a number into a lane or out of one takes as long as so many operations.
+_MOVE = 3
 _IN_PARALLEL = "@implicit_ad_in_parallel"
 _ARITHMETIC = "add", "sub", "mul", "div", "dot", "scalars", "lu", "cholesky"
 
@@ -97,7 +99,28 @@ def _width(op: Op, lanes: Sequence[int], vector_bytes: int) -> int:
     )
     if max(lanes, default=1) > 1 or "together" in block.names or largest > most:
         return 1
-    return min(enough, vector_bytes // itemsize)
+    width = min(enough, vector_bytes // itemsize)
+    if "while" in block.names:
+        return width
+    groups, pairs = -(-count // width), zip(block.inputs, op.attrs.batched, strict=True)
+    moved = sum(t.size for t in (*(t for t, own in pairs if any(own)), *block.results))
+    return (
+        width if (count - groups) * _work(block) > _MOVE * groups * width * moved else 1
+    )
+
+
+def _work(block: Block) -> int:
+    """About how many operations on single numbers a block with no loop makes."""
+
+    def of(op: Op) -> int:
+        if op.name == "scalars":
+            return sum(cost_of(node[0]) for node in op.attrs.nodes)
+        entries = sum(t.size for t in op.types) * (
+            op.name not in ("const", "view", "reshape")
+        )
+        return entries * cost_of(op.name) + sum(map(_work, op.blocks))
+
+    return sum(map(of, block.ops))
 
 
 def _extent(block: Block) -> tuple[int, int]:

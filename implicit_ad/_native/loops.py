@@ -153,7 +153,7 @@ def copy_by_lanes(
 
     def copy(lane: Scalar, _: list) -> None:
         places, values = ([own(x, lane) for x in side] for side in (targets, sources))
-        if rows is None and sources[0].size <= SMALL:
+        if rows is None and sources[0].size <= UNROLLED:
             return write_out(code, places, values)
         assign(code, places, values, 0, rows)
 

@@ -10,6 +10,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from .code import OPERATIONS, TYPES, Scalar, type_of
 from .program import DTYPES
 
@@ -34,10 +36,12 @@ _LIBRARY = [
     "tan",
 ]
 VECTORISED = ["cos", "exp", "expm1", "log", "log1p", "pow", "sin", "tanh"]
-# Worth keeping in memory, rather than computing twice.
-COSTLY = frozenset(
-    (*_LIBRARY, *VECTORISED, "div", "rem", "logistic", "sqrt", "rsqrt", "take")
-)
+_COSTLY = frozenset((*_LIBRARY, *VECTORISED, "div", "rem", "logistic", "sqrt", "rsqrt"))
+
+
+def cost_of(name: str) -> int:
+    """About how many additions an operation is worth."""
+    return 6 if name in _COSTLY else 1
 
 
 def _bits(x: Scalar) -> int:
@@ -103,9 +107,13 @@ def _div(x: Scalar, y: Scalar) -> Scalar:
         return x
     if x.kind[0] != "f":
         return y.eq(0).choose(-1, _divided("div", x, y))
-    return (
-        x.like(x.value / y.value) if _known(x, y) and y.value else _binary("fdiv", x, y)
-    )
+    if not y.value:
+        return _binary("fdiv", x, y)
+    if x.value is not None:
+        return x.like(x.value / y.value)
+    # As in XLA, a constant's reciprocal serves, if that is a normal number too.
+    tiny = float(np.finfo(DTYPES[x.kind]).tiny)
+    return x * (1 / y.value) if tiny < abs(y.value) < 1 / tiny else _binary("fdiv", x, y)
 
 
 def _rem(x: Scalar, y: Scalar) -> Scalar:

@@ -20,12 +20,11 @@ from .arrays import (
 )
 from .code import OPERATIONS, Scalar
 from .frames import CHEAP, Frame, rule
-from .operations import COSTLY
+from .operations import cost_of
 from .program import DTYPES, SMALL, Block, Op, Shape
 
 # A formula is stored when it reaches this cost, which bounds the depth of its recursion.
 _MAX_COST = 120
-_COSTLY = 6
 
 
 def scalar_function(op: Op) -> Callable[..., Scalar]:
@@ -51,8 +50,7 @@ def _pointwise(frame: Frame, op: Op, *args: Array) -> Array:
     if op.name == "select_n" and (which := args[0].constant) and which.value is not None:
         chosen = args[1 + min(max(int(which.value), 0), len(args) - 2)]
         return broadcast(frame, chosen, op.types[0].shape)
-    cost = _COSTLY if op.name in COSTLY else 1
-    return mapped(frame, scalar_function(op), args, *op.types[0], cost)
+    return mapped(frame, scalar_function(op), args, *op.types[0], cost_of(op.name))
 
 
 def mapped(

@@ -120,8 +120,7 @@ def _residual(
 
 def _earlier(weights: np.ndarray, k: Stages) -> Stages:
     """Each stage's sum over those before it. The last one need not be finite."""
-    columns = weights.T[:-1, :, None].astype(k.dtype)
-    return sum(column * k[None, j] for j, column in enumerate(columns))  # type: ignore[return-value]
+    return combine(weights[:, :-1], k[:-1])
 
 
 def _solve_stages(
