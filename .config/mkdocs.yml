@@ -41,6 +41,7 @@ nav:
   - migrating.md
   - failures.md
   - rule.md
+  - changelog.md
   - benchmarks.md
   - architecture.md
   - reference.md

@@ -26,15 +26,7 @@ _MAX_COPIED = 1024
 # A loop of more instructions makes up for such a copy.
 _LONG_LOOP = 500
 _UPDATES = frozenset(("dynamic_update_slice", "scatter", "while", "cond", "only_rows"))
-_ENTERED = [
-    "closed_call",
-    "cond",
-    "custom_jvp_call",
-    "custom_linear_solve",
-    "jit",
-    "scan",
-    "while",
-]
+_ENTERED = "closed_call cond custom_jvp_call custom_linear_solve jit scan while"
 
 
 def has_kernels(ctx: Any) -> bool:
@@ -82,7 +74,7 @@ def _in_kernels(jaxpr: Jaxpr, in_loop: bool) -> Jaxpr:
     def entered(eqn: Any) -> Any:
         name = eqn.primitive.name
         inside = lambda inner: _in_kernels(inner, in_loop or name in ("scan", "while"))
-        return with_code(eqn, inside) if name in _ENTERED else eqn
+        return with_code(eqn, inside) if name in _ENTERED.split() else eqn
 
     blocks = {id(eqn): _block(eqn, in_loop) for eqn in jaxpr.eqns}
     eqns, wanted = list[Any](), {id(v) for v in jaxpr.outvars}

@@ -28,6 +28,6 @@ _first = lambda x, _: x
 _only_rows_p = primitive("only_rows", _first, _first, None, None, _batch, many=False)
 
 
-@native.reader(_only_rows_p.name)
+@native.reader(_only_rows_p.name, blind=True)
 def _read(graph: native.Graph, _: Any, x: int, count: int) -> int:
     return graph.one("only_rows", [x, count], graph.types[x])

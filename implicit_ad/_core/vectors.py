@@ -30,7 +30,7 @@ def dot(a: Vector, b: Vector) -> Inexact[Array, ""]:
 
 
 def dots(*pairs: tuple[Vector, Vector]) -> list[Inexact[Array, ""]]:
-    """The `dot` of each pair. Short ones share one pass, and one compiled kernel."""
+    """The `dot` of each pair. Short ones share one pass."""
     if pairs[0][0].size > _MAX_FUSED_PRODUCT:
         return [dot(a, b) for a, b in pairs]
     terms = [jnp.conj(a) * b for a, b in pairs]

@@ -120,7 +120,7 @@ class Backend(eqx.Module):
 
     @property
     def tiny(self) -> bool:
-        """Whether it is plain JAX on a few unknowns, which one kernel can hold."""
+        """Whether it is plain JAX on a few unknowns."""
         return self.name == "tiny"
 
     def certify(self, factors: Factors) -> Factors:

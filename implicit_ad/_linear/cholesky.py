@@ -44,9 +44,7 @@ def cholesky(matrix: Matrix) -> _Factor:
     index = jnp.arange(len(matrix), dtype=jnp.int32)
 
     identity = index[:, None] == index[None]
-    diagonal = lambda a: jnp.where(identity, a, 0).sum(
-        axis=0
-    )  # which one kernel can hold
+    diagonal = lambda a: jnp.where(identity, a, 0).sum(axis=0)
     scales = jax.lax.rsqrt(diagonal(matrix))
 
     def pivoting(a: Matrix, k: Any) -> tuple[Matrix, Vector, Vector]:

@@ -24,7 +24,7 @@ _IN_RANGE: Any = {"keepdims": False, "allow_negative_indices": False}
 
 class Inverse(Backend):
     """For a stepper, which solves many times with a small matrix. A product with the
-    inverse costs a fraction of two triangular solves, and fits one kernel."""
+    inverse costs a fraction of two triangular solves."""
 
     name: str = eqx.field(static=True)  # type: ignore[misc]
     dense = True

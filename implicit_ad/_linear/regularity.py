@@ -84,9 +84,10 @@ def is_plateau(near: Scalar, far: Scalar) -> Flag:
     """Whether a zero is only rounding, from the function's size at the two probes.
 
     From a simple root it grows in proportion. On a plateau it is zero or, at random, a
-    few rounding errors.
+    few rounding errors. Beyond one, it grows as a higher power.
     """
-    return (near == 0) | (far < near * (FAR_IN_EPS / NEAR_IN_EPS / 2))
+    proportional = near * (FAR_IN_EPS / NEAR_IN_EPS)
+    return (near == 0) | (far < proportional / 2) | (far > 2 * proportional)
 
 
 def unrounded(correction: Vector, y: Vector, plateau: Flag) -> Vector:

@@ -26,14 +26,8 @@ TARGET = "implicit_ad_kernel"
 _VERSION = 0, 3
 _METADATA, _INTERNAL = 1, 13
 _ERROR_CREATE, _STATE_SET = 0, 7
-_FROM_PYTHON = [
-    "PyMem_RawMalloc",
-    "PyMem_RawFree",
-    "PyThread_allocate_lock",
-    "PyThread_acquire_lock",
-    "PyThread_release_lock",
-    "PyThread_free_lock",
-]
+_FROM_PYTHON = """PyMem_RawMalloc PyMem_RawFree PyThread_allocate_lock
+    PyThread_acquire_lock PyThread_release_lock PyThread_free_lock"""
 
 
 def _structure(**fields: Any) -> Any:
@@ -108,7 +102,7 @@ class Runtime:
     """The handler, which is registered once. `loaded` has the kernels' engines."""
 
     def __init__(self) -> None:
-        for name in _FROM_PYTHON:
+        for name in _FROM_PYTHON.split():
             function = getattr(ctypes.pythonapi, name)
             llvm().add_symbol(name, ctypes.cast(function, c_void_p).value)
         engine = self._engine = host().load([host().compile(runtime_source())])

@@ -11,8 +11,8 @@ def llvm() -> Any:
     """It takes a tenth of a second to load, which a program with no kernel is spared."""
     import llvmlite.binding
 
-    llvmlite.binding.initialize_all_targets()
-    llvmlite.binding.initialize_all_asmprinters()
+    llvmlite.binding.initialize_native_target()
+    llvmlite.binding.initialize_native_asmprinter()
     return llvmlite.binding
 
 

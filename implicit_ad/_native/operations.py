@@ -16,27 +16,10 @@ from .code import OPERATIONS, TYPES, Scalar, type_of
 from .program import DTYPES
 
 # The C library has these for one number, and `elementary.py` has these for vectors.
-_LIBRARY = [
-    "acos",
-    "acosh",
-    "asin",
-    "asinh",
-    "atan",
-    "atan2",
-    "atanh",
-    "cbrt",
-    "cosh",
-    "erf",
-    "erfc",
-    "exp2",
-    "lgamma",
-    "log2",
-    "nextafter",
-    "sinh",
-    "tan",
-]
-VECTORISED = ["cos", "exp", "expm1", "log", "log1p", "pow", "sin", "tanh"]
-_COSTLY = frozenset((*_LIBRARY, *VECTORISED, "div", "rem", "logistic", "sqrt", "rsqrt"))
+_LIBRARY = """acos acosh asin asinh atan atan2 atanh cbrt cosh erf erfc exp2 lgamma log2
+    nextafter sinh tan"""
+_VECTORISED = "cos exp expm1 log log1p pow sin tanh"
+_COSTLY = frozenset(f"{_LIBRARY} {_VECTORISED} div rem logistic sqrt rsqrt".split())
 
 
 def cost_of(name: str) -> int:
@@ -306,8 +289,8 @@ OPERATIONS.update(
     | {f"{name}_to": _partial(_in_total_order, name) for name in ("eq", "lt", "le")}
     | {name: _bitwise(name) for name in ("and", "or", "xor")}
     | {name: _partial(intrinsic, name) for name in ("sqrt", "floor", "ceil", "fma")}
-    | {name: _partial(by_library, name) for name in _LIBRARY}
-    | {name: _partial(_elementary, name) for name in VECTORISED},
+    | {name: _partial(by_library, name) for name in _LIBRARY.split()}
+    | {name: _partial(_elementary, name) for name in _VECTORISED.split()},
     add=_add,
     sub=_sub,
     mul=_mul,
@@ -320,6 +303,7 @@ OPERATIONS.update(
     min=_partial(_extreme, operator.lt),
     clamp=lambda low, x, high: x.max(low).min(high),
     logistic=lambda x: 1 / (1 + _elementary("exp", -x)),
+    fmuladd=lambda x, y, z: x * y + z,
     square=lambda x: x * x,
     rsqrt=lambda x: 1 / intrinsic("sqrt", x),
     pow=_pow,

@@ -54,7 +54,7 @@ def _each_types(*_: Any, jaxpr: Any, batch: Batch, together: bool) -> list[Shape
 _each_p = _primitive("each", _each_types)
 
 
-@reader(_each_p.name)
+@reader(_each_p.name, blind=True)
 def _read_each(graph: Graph, eqn: Any, *xs: int) -> list[int]:
     block, name = (
         read(eqn.params["jaxpr"]),
@@ -93,7 +93,7 @@ def run(
 kernel_p = _primitive("kernel", lambda *_, block, results: list(results))
 
 
-@reader(kernel_p.name)
+@reader(kernel_p.name, blind=True)
 def _read_kernel(graph: Graph, eqn: Any, *xs: int) -> list[int]:
     return called(graph, eqn.params["block"], xs)
 

@@ -19,18 +19,21 @@ _INLINED = 150
 
 # By a primitive's name: from the graph, the equation and its values, to its results.
 READERS: dict[str, Callable[..., Any]] = {}
+# The same, for an equation with complex numbers.
+COMPLEX_READERS: dict[str, Callable[..., Any]] = {}
 # By a primitive's name: what it means, as a function of its arrays and parameters.
 DEFINITIONS: dict[str, Callable] = {}
-# From an equation with complex numbers to the same, or `None` if its reader serves.
-ON_COMPLEX: list[Callable[[Any], Callable | None]] = []
 
 _read = weakref.WeakKeyDictionary[Any, Block | str]()
 _defined = contextvars.ContextVar[dict | None]("defined", default=None)
 
 
-def reader(*names: str) -> Callable[[Callable], Callable]:
+def reader(*names: str, blind: bool = False) -> Callable[[Callable], Callable]:
+    """One that is `blind` never looks at an entry, and so serves complex numbers too."""
+
     def register(fn: Callable) -> Callable:
         READERS.update(dict.fromkeys(names, fn))
+        COMPLEX_READERS.update(dict.fromkeys(names if blind else (), fn))
         return fn
 
     return register
@@ -105,7 +108,9 @@ def read_equation(graph: Graph, eqn: Any, xs: list[int]) -> list[int]:
     name, avals = eqn.primitive.name, [v.aval for v in (*eqn.invars, *eqn.outvars)]
     read_it = READERS.get(name)
     if any(getattr(getattr(x, "dtype", None), "kind", None) == "c" for x in avals):
-        read_it = ON_COMPLEX[0](eqn) or read_it
+        if name in READERS and name not in COMPLEX_READERS:
+            raise Unsupported(f"the operation {name} on complex numbers")
+        read_it = COMPLEX_READERS.get(name)
     if read_it is not None:
         results = read_it(graph, eqn, *xs)
         return [results] if type(results) is int else results

@@ -63,17 +63,17 @@ def _bitcast(graph: Graph, eqn: Any, x: int) -> int:
     return graph.one("bitcast", [x], limited(like), like.kind)
 
 
-@reader("optimization_barrier")
+@reader("optimization_barrier", blind=True)
 def _barrier(graph: Graph, eqn: Any, *xs: int) -> list[int]:
     return [graph.one("barrier", [x], graph.types[x]) for x in xs]
 
 
-@reader("copy", "stop_gradient", "name")
+@reader("copy", "device_put", "stop_gradient", "name", blind=True)
 def _same(graph: Graph, eqn: Any, *xs: int) -> list[int]:
     return list(xs)
 
 
-@reader("empty", "empty2")
+@reader("empty", "empty2", blind=True)
 def _empty(graph: Graph, eqn: Any) -> int:
     shape, kind = _result(eqn)
     return spread(graph, graph.const(0, kind), shape, ())

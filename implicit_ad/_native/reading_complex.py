@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from .program import Graph, Unsupported
-from .reading import ON_COMPLEX, READERS, defined, type_of
+from .reading import COMPLEX_READERS, defined, type_of
 from .reading_arrays import joined, pieces
 from .unstable import ShapedArray
 
@@ -19,35 +19,9 @@ class _Complex(NamedTuple):
 
 
 # Each of these acts on the two parts alike.
-_LINEAR = [
-    "add",
-    "add_any",
-    "sub",
-    "neg",
-    "select_n",
-    "broadcast_in_dim",
-    "transpose",
-    "reshape",
-    "squeeze",
-    "slice",
-    "rev",
-    "split",
-    "unstack",
-    "concatenate",
-    "stack",
-    "tile",
-    "pad",
-    "dynamic_slice",
-    "dynamic_update_slice",
-    "gather",
-    "scatter",
-    "scatter-add",
-    "scatter-sub",
-    "reduce_sum",
-    "cumsum",
-]
-# These never look at an entry.
-_BLIND = "copy", "stop_gradient", "optimization_barrier", "name", "empty", "empty2"
+_LINEAR = """add add_any sub neg select_n broadcast_in_dim transpose reshape squeeze slice
+    rev split unstack concatenate stack tile pad dynamic_slice dynamic_update_slice gather
+    scatter scatter-add scatter-sub reduce_sum cumsum"""
 
 
 def _product(multiply: Callable, a: _Complex, b: _Complex) -> _Complex:
@@ -180,16 +154,4 @@ def _parts(graph: Graph, x: int) -> list[int]:
     return [graph.maker(part).args[0] for part in maker.args]  # type: ignore[union-attr]
 
 
-def _refuse(graph: Graph, eqn: Any, *xs: int) -> None:
-    raise Unsupported(f"the operation {eqn.primitive.name} on complex numbers")
-
-
-def _reader(eqn: Any) -> Callable | None:
-    name, own = eqn.primitive.name, READERS.get(eqn.primitive.name)
-    if name in _RULES or name in _LINEAR:
-        return _read
-    arithmetic = own is not None and own.__module__.endswith("reading_arrays")
-    return _refuse if arithmetic and name not in _BLIND else None
-
-
-ON_COMPLEX.append(_reader)
+COMPLEX_READERS.update(dict.fromkeys((*_RULES, *_LINEAR.split()), _read))

@@ -21,7 +21,7 @@ _CALLS = (
 )
 
 
-@reader(*_CALLS.split())
+@reader(*_CALLS.split(), blind=True)
 def _call(graph: Graph, eqn: Any, *xs: int) -> list[int]:
     code = eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
     return called(graph, read(code), xs)
@@ -35,7 +35,7 @@ def _platform_index(graph: Graph, eqn: Any) -> int:
     return graph.const(serves.index(True), "i32")
 
 
-@reader("cond")
+@reader("cond", blind=True)
 def _cond(graph: Graph, eqn: Any, index: int, *xs: int) -> list[int]:
     branches, maker = eqn.params["branches"], graph.maker(index)
     if platforms := eqn.params.get("branches_platforms"):
@@ -51,7 +51,7 @@ def _cond(graph: Graph, eqn: Any, index: int, *xs: int) -> list[int]:
     return graph.add(Op("cond", (index, *xs), blocks[0].results, None, blocks))
 
 
-@reader("while")
+@reader("while", blind=True)
 def _while(graph: Graph, eqn: Any, *xs: int) -> list[int]:
     test, body = read(eqn.params["cond_jaxpr"]), read(eqn.params["body_jaxpr"])
     first, count = eqn.params["cond_nconsts"], len(xs) - len(eqn.outvars)
@@ -100,7 +100,7 @@ def _loop(graph: Graph, test: Block, body: Block, xs: Sequence[int]) -> list[int
     return [results.get(i, xs[i]) for i in range(count, len(xs))]
 
 
-@reader("scan")
+@reader("scan", blind=True)
 def _scan(graph: Graph, eqn: Any, *xs: int) -> list[int]:
     """A loop that also carries the stacked results and its counter."""
     step, length = read(eqn.params["jaxpr"]), eqn.params["length"]

@@ -33,6 +33,8 @@ def persistent_cache() -> Any:
 
 def definition_in_jax(primitive: Primitive) -> Callable | None:
     """The function of arrays as which `primitive` is lowered, if there is one."""
+    if primitive.name == "call_hi_primitive":
+        return primitive.to_lojax  # type: ignore[attr-defined]
     rule = getattr(_lowerings.get(primitive), "rule", None)
     if getattr(rule, "__name__", None) != "f_lowered":
         return None

@@ -179,3 +179,31 @@ def test_complex_arithmetic():
     for found in alone_and_in_lanes(every(jnp), z, w):
         for x, y in zip(found, every(np)(z, w), strict=True):
             np.testing.assert_allclose(x, y, rtol=1e-13)
+
+
+_MATRIX = lambda x: jnp.eye(4) + jnp.outer(x, x)
+EVERYDAY = {
+    "tables": lambda x: (
+        jnp.interp(3 * x, np.arange(4.0), x) + x[jnp.searchsorted(x, 0.5)]
+    ),
+    "linear algebra": lambda x: (
+        jnp.linalg.solve(_MATRIX(x), x) * jnp.linalg.slogdet(_MATRIX(x))[1]
+    ),
+    "activations": lambda x: (
+        jax.nn.softmax(jax.nn.gelu(x, False) + jax.nn.softplus(x)) * jax.nn.elu(x)
+    ),
+    "statistics": lambda x: jnp.median(x) * jnp.var(x) + jax.scipy.stats.norm.cdf(x),
+    "formulas": lambda x: (
+        jnp.polyval(x, x) + jnp.sinc(x) * jnp.hypot(x, x % 0.3) + jnp.log10(x) ** 2
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EVERYDAY)
+def test_everyday_functions_and_their_gradients_fit_a_kernel(name):
+    both, x = (
+        jax.value_and_grad(lambda x: EVERYDAY[name](x).sum()),
+        np.array([0.1, 0.35, 0.65, 0.8]),
+    )
+    for found, expected in zip(in_kernel(both)(x), jax.jit(both)(x), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-12)

@@ -13,7 +13,7 @@ import pytest
 import implicit_ad as iad
 from implicit_ad import _native as native
 from implicit_ad._native.ffi import runtime, runtime_source
-from implicit_ad._native.machine import Machine
+from implicit_ad._native.machine import Machine, llvm
 from implicit_ad._native.units import unit
 from tests.native.processes import assert_cached, cache_in, counted
 from tests.native.running import in_kernel
@@ -143,6 +143,8 @@ def test_an_exported_program_holds_no_kernel():
     ],
 )
 def test_a_batch_of_gradients_builds_for_other_systems(triple, features, start, slopes):
+    llvm().initialize_all_targets()
+    llvm().initialize_all_asmprinters()
     machine, block = Machine(triple, features), native.read(slopes.trace(KS).jaxpr)
     main = unit(machine, native.without_dead_code(block), (1,), False)
     objects = [

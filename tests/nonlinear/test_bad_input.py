@@ -180,10 +180,7 @@ def test_a_singular_answer_is_ok_but_has_no_derivative(solve, fn, y0):
         jax.block_until_ready(jax.grad(total)(0.0, True))
 
 
-FLUSHED = pytest.mark.xfail(reason="the probes reach past the plateau", strict=False)
-
-
-@pytest.mark.parametrize("power", [pytest.param(2, marks=FLUSHED), 3, 5, 7])
+@pytest.mark.parametrize("power", [2, 3, 5, 7])
 def test_underflow_does_not_hide_a_multiple_root(power):
     # The solve ends where `y**power` underflows, which is elsewhere on a GPU.
     root = lambda p, y0: (
