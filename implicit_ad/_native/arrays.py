@@ -69,7 +69,7 @@ class Array:
     @property
     def scattered(self) -> bool:
         """Whether each lane reads another place."""
-        return self.shift is not None and self.shift.width > 1
+        return self.base is not None and self.shift is not None and self.shift.width > 1
 
     def view(
         self,

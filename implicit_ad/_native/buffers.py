@@ -58,6 +58,8 @@ class Buffer:
         """Its address, for an instruction that is written now."""
         if self.shows is not None:
             return self.shows.pointer()
+        if isinstance(self.home, Buffer):
+            self.home.pointer()
         code = self.code
         code.part.buffers[self], self.last = None, code.tick()
         for start, needed in code.loops:

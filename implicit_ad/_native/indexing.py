@@ -149,7 +149,7 @@ def _scatter(frame: Frame, op: Op, x: Array, *args: Array) -> Array:
 
 @rule("only_rows")
 def _only_rows(frame: Frame, op: Op, x: Array, count: Array) -> Array:
-    if x.size <= SMALL or x.fn is not None:
+    if x.size <= SMALL or x.shape[0] == 1 or x.fn is not None:
         return x
     rows = across(frame.scalar(count).to("i64"), Scalar.max)
     return dataclasses.replace(x, rows=rows.max(0).min(x.shape[0]))

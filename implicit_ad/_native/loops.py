@@ -101,14 +101,9 @@ def assign(
         return write_out(code, targets, sources)
     axes = merged(shape, range(len(shape)), leaves) or [Axis(0, 1)]
     sizes: list = [axis.size for axis in axes]
-    if rows is not None and shape[0] == 1:
-        axes, sizes = (
-            [Axis(0, 1), *axes][: 1 + (sources[0].size > 1) * len(axes)],
-            [1, *sizes],
-        )
     if rows is not None:
         sizes[0] = rows * (axes[0].size // shape[0])
-    last, size = axes[-1], sizes[len(axes) - 1]
+    last, size = axes[-1], sizes[-1]
     width = fitting(widest([*targets, *sources], vector_bytes), last.size)
     unroll = UNROLLED // (len(leaves) + sum(x.cost for x in sources))
 

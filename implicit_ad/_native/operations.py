@@ -161,6 +161,8 @@ def _in_total_order(name: str, x: Scalar, y: Scalar) -> Scalar:
 def _extreme(beats: Callable, x: Scalar, y: Scalar) -> Scalar:
     """It is NaN if either is. The processor's own gives its second operand then."""
     y, x = _ordered(x, y)
+    if x.value is not None and math.isinf(x.value) and beats(0, x.value):
+        return y
     best = beats(x, y).choose(x, y)
     return x.ne(x).choose(x, best) if x.kind[0] == "f" else best
 

@@ -4,6 +4,7 @@ A product is quick if its sums stay in registers and each load serves several of
 the results are made a tile at a time (Goto and van de Geijn, ACM TOMS 34, 12, 2008).
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -29,11 +30,11 @@ _GATHER = 4
 
 @rule("reduce")
 def _reduce(frame: Frame, op: Op, *args: Array) -> list[Array]:
-    """Its arguments are the arrays, and then the neutral element of each."""
-    terms, neutral = args[: len(op.types)], args[len(op.types) :]
+    """Its arguments are the arrays, and then the start of each."""
+    terms, starts = args[: len(op.types)], args[len(op.types) :]
     combine = lambda a, b: on_scalars(op.blocks[0], [*a, *b])
     frame.store(frame.shared(terms))
-    return reduced(frame, terms, op.attrs, list(map(frame.scalar, neutral)), combine)
+    return reduced(frame, terms, op.attrs, list(map(frame.scalar, starts)), combine)
 
 
 @rule("dot")
@@ -82,21 +83,24 @@ def reduced(
     frame: Frame,
     terms: Sequence[Array],
     axes: Sequence[int],
-    neutral: Sequence[Scalar],
+    starts: Sequence[Scalar],
     combine: Combine,
 ) -> list[Array]:
     shape = terms[0].shape
     kept = [i for i in range(len(shape)) if i not in axes]
     out = tuple(shape[i] for i in kept)
     if not terms[0].size:
-        return [held([x], (), x.kind).view(out, [0] * len(out)) for x in neutral]
+        return [held([x], (), x.kind).view(out, [0] * len(out)) for x in starts]
     if terms[0].size <= 2 * SMALL:
         rows = list(zip(*(entries(frame.code, x) for x in terms), strict=True))
         order = np.arange(len(rows)).reshape(shape).transpose(*kept, *axes)
         groups = order.reshape(math.prod(out), -1).tolist()
-        totals = [_in_turn(combine, [rows[i] for i in group]) for group in groups]
+        totals = [
+            functools.reduce(combine, (rows[i] for i in group), starts)
+            for group in groups
+        ]
         return [held(xs, out, xs[0].kind) for xs in zip(*totals, strict=True)]
-    lanes = max(*(x.lanes for x in terms), *(x.width for x in neutral))
+    lanes = max(*(x.lanes for x in terms), *(x.width for x in starts))
     results = [frame.empty(out, x.kind, lanes) for x in terms]
     along = lambda x: [
         x.strides[kept.index(i)] if i in kept else 0 for i in range(len(shape))
@@ -104,15 +108,10 @@ def reduced(
     frame.spill(terms)
     targets = [x.view(shape, along(x)) for x in results]
     width = widest([*terms, *results], frame.function.vector_bytes)
-    _Tiles(frame.code, terms, targets, kept, axes, width).write(neutral, combine)
+    # The lanes of one sum each begin with its start, which must not then count twice.
+    splits = all(a is b for a, b in zip(combine(starts, starts), starts, strict=True))
+    _Tiles(frame.code, terms, targets, kept, axes, width, splits).write(starts, combine)
     return results
-
-
-def _in_turn(combine: Combine, rows: Sequence[Sequence[Scalar]]) -> Sequence[Scalar]:
-    total = rows[0]
-    for row in rows[1:]:
-        total = combine(total, row)
-    return total
 
 
 class _Tiles:
@@ -126,6 +125,7 @@ class _Tiles:
         kept: Sequence[int],
         summed: Sequence[int],
         width: int,
+        splits: bool,
     ) -> None:
         self.code, self.terms, self.targets = code, terms, targets
         shape, leaves = terms[0].shape, views(terms)
@@ -141,7 +141,8 @@ class _Tiles:
             return (1 + _GATHER * gathers + finish) / fitting(width, axis.size)
 
         self.vector = min([*self.outer[::-1], *self.inner[-1:]], key=time)
-        self.width = fitting(width, self.vector.size) if time(self.vector) < 1 else 1
+        gains = time(self.vector) < 1 and (splits or self.vector in self.outer)
+        self.width = fitting(width, self.vector.size) if gains else 1
         self.cost = len(leaves) + len(terms) + sum(x.cost for x in terms)
         self.tiles = self._tiles()
 
@@ -162,31 +163,31 @@ class _Tiles:
         return {axis: tiles[axis] for axis in axes}
 
     def write(
-        self, neutral: Sequence[Scalar], combine: Combine, index: dict | None = None
+        self, starts: Sequence[Scalar], combine: Combine, index: dict | None = None
     ) -> None:
         """The loops over the outer axes that are not yet in the `index`."""
         index = index or {}
         if len(index) == len(self.tiles):
-            return self._tile(neutral, combine, index)
+            return self._tile(starts, combine, index)
         axis = list(self.tiles)[len(index)]
         span = self.tiles[axis][-1] + self._step(axis)
 
         def trip(i: Scalar, _: list) -> None:
             # The last tile ends with the axis, and makes some results again.
             first = i.min(axis.size - span) if axis.size % span else i
-            self.write(neutral, combine, index | {axis: first})
+            self.write(starts, combine, index | {axis: first})
 
         self.code.count_to(axis.size, trip, step=span)
 
-    def _tile(self, neutral: Sequence[Scalar], combine: Combine, corner: dict) -> None:
-        code, n = self.code, len(neutral)
+    def _tile(self, starts: Sequence[Scalar], combine: Combine, corner: dict) -> None:
+        code, n = self.code, len(starts)
         indices = [
             {axis.number: (i, k) for (axis, i), k in zip(corner.items(), ks, strict=True)}
             for ks in itertools.product(*self.tiles.values())
         ]
         width = max(self.width, self.targets[0].lanes)
-        start = [code.widened(x, width) for x in neutral] * len(indices)
-        sums = self._sums(self.inner, indices, start, combine, None)
+        first = [code.widened(x, width) for x in starts] * len(indices)
+        sums = self._sums(self.inner, indices, first, combine, None)
         apart = self.vector in self.inner and self.width > 1
         for k, index in enumerate(indices):
             totals = sums[k * n : (k + 1) * n]

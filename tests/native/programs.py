@@ -192,6 +192,7 @@ class Program:
                 lambda: jnp.repeat(jnp.expand_dims(x, axis), 1 + self.below(4), axis),
                 lambda: jnp.tile(x, 2),
                 lambda: lax.broadcasted_iota(np.int32, x.shape, axis),
+                lambda: lax.broadcasted_iota(np.int64, x.shape, axis),
             ]
         )()
 

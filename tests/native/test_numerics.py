@@ -207,3 +207,22 @@ def test_everyday_functions_and_their_gradients_fit_a_kernel(name):
     )
     for found, expected in zip(in_kernel(both)(x), jax.jit(both)(x), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize("n", [3, 100])
+def test_the_start_of_a_reduction_counts_once(n):
+    x, add, larger = (
+        -np.arange(1.0, n + 1),
+        lambda a, b: a + b,
+        lambda a, b: jnp.maximum(a, b),
+    )
+    found = in_kernel(lambda x: [lax.reduce(x, 5.0, f, (0,)) for f in (add, larger)])(x)
+    np.testing.assert_array_equal(found, [5 + x.sum(), 5])
+
+
+def test_each_lane_slices_a_range_at_its_own_place():
+    part = lambda i: lax.dynamic_slice(jnp.arange(100), [i], [20])
+    starts = np.array([3, 50, 99])
+    np.testing.assert_array_equal(
+        in_lanes(part, [True])(starts), [[3], [50], [80]] + np.arange(20)
+    )
