@@ -5,6 +5,7 @@ run time. A kernel is one call. What no kernel can hold stays with XLA, which th
 the loops around it, with a kernel for each stretch in between.
 """
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -46,26 +47,26 @@ def lower_with_kernels(
     otherwise: Callable[[], Function] | None = None,
 ) -> Any:
     """`fn` as one kernel if it can be, and else `otherwise()`, or `fn`, in several."""
+    traced = lambda fn: jax.make_jaxpr(fn)(list(ctx.avals_in))
     with native.remembering_definitions():
-        closed = None
-        try:
-            closed = jax.make_jaxpr(fn)(list(ctx.avals_in))
-            if not (block := native.read(closed)).names.isdisjoint(
-                ("while", "each", "fail")
-            ):
-                kernel = native.kernel(block)
-                refuse_unless_fits(
-                    kernel.arena + nbytes(ctx.avals_out), members, cpu=True
-                )
-                return native.lower(ctx, operands, kernel)
-        except native.Unsupported:
-            pass
-        if otherwise is not None or closed is None:
-            closed = jax.make_jaxpr(otherwise() if otherwise else fn)(list(ctx.avals_in))
-        jaxpr = _in_kernels(closed.jaxpr, False)
-        return lower_plainly(
-            ctx, operands, lambda xs: eval_jaxpr(jaxpr, closed.consts, *xs)
+        if (block := _whole(lambda: traced(fn))) is not None:
+            kernel = native.kernel(block)
+            refuse_unless_fits(kernel.arena + nbytes(ctx.avals_out), members, cpu=True)
+            return native.lower(ctx, operands, kernel)
+        closed = traced(otherwise() if otherwise else fn)
+        run = functools.partial(
+            eval_jaxpr, _in_kernels(closed.jaxpr, False), closed.consts
         )
+        return lower_plainly(ctx, operands, lambda xs: run(*xs))
+
+
+def _whole(trace: Callable[[], Any]) -> native.Block | None:
+    """A block with a loop. Without one, XLA may do better with its large arrays."""
+    try:
+        block = native.read(trace())
+    except native.Unsupported:
+        return None
+    return None if block.names.isdisjoint(("while", "each", "fail")) else block
 
 
 def _in_kernels(jaxpr: Jaxpr, in_loop: bool) -> Jaxpr:

@@ -25,6 +25,8 @@ MANY = 64
 _GROUP_BYTES = {True: 16 * 2**20, False: 1024 * 2**20}
 # A product with a matrix of more entries gains from being made for many members at once.
 _SHARED_MATRIX = 64 * 64
+# XLA takes longer to dispatch an operation on so few entries than to make them.
+_SMALL = 1024
 
 
 class Schedule(enum.Enum):
@@ -130,10 +132,6 @@ def _shares_work(job: Job, inputs: Sequence) -> bool:
     if products or job.jaxpr.effects or "foreign" in names:
         return True
     nested = any(eqn.params.get("schedule") is Schedule.SOLVE for eqn in parts)
-    small = all(
-        v.aval.size <= _SHARED_MATRIX
-        for eqn in parts
-        for v in eqn.outvars
-        if eqn.primitive.name == "mul"
-    )
-    return small and not nested and job.members(inputs) >= MANY
+    # Logs are large in any solve, but no arithmetic is done on them.
+    terms = (eqn.outvars[0].aval.size for eqn in parts if eqn.primitive.name == "mul")
+    return max(terms, default=0) <= _SMALL and not nested and job.members(inputs) >= MANY

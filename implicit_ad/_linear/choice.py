@@ -9,9 +9,9 @@ import jax
 import lineax as lx
 import numpy as np
 
+from .._analysis.formulas.code import MAX_STRAIGHT
+from .._analysis.formulas.reading import Jacobian
 from .._compile.context import default_platform, portable, spanned
-from .._compile.formulas.code import MAX_STRAIGHT
-from .._compile.formulas.reading import Jacobian
 from .._compile.kernels import ENABLED
 from .._compile.tracing import trace
 from .._core.mistakes import wrong_kind

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
+from .._analysis.formulas.reading import with_formulas
 from .._compile.context import cannot_tighten, quiet
-from .._compile.formulas.reading import with_formulas
 from .._compile.tracing import Traced, trace
 from .._compile.trees import weakly
 from .._core.layout import Layout, as_arrays, promote

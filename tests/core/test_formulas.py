@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from jax import lax
 
+from implicit_ad._analysis.formulas.reading import Jacobian, with_formulas
 from implicit_ad._compile import kernels
-from implicit_ad._compile.formulas.reading import Jacobian, with_formulas
 from implicit_ad._compile.jaxprs import equations
 from implicit_ad._compile.tracing import trace
 

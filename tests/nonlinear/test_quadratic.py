@@ -8,7 +8,7 @@ import scipy.optimize
 from numpy.testing import assert_allclose
 
 import implicit_ad as iad
-from implicit_ad._compile.degree import degree
+from implicit_ad._analysis.degree import degree
 from implicit_ad._compile.tracing import trace
 
 N, EQUAL, UNEQUAL = 6, 2, 9

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from ..._compile.formulas.call import formulas_p
+from ..._analysis.formulas.call import formulas_p
 from ..._compile.jaxprs import as_function, has_code, interpret
 from ..._compile.tracing import Program, trace
 from ..._compile.trees import is_inexact, is_key, is_tracer

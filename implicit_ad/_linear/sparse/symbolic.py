@@ -17,9 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..._compile.formulas.call import evaluate
-from ..._compile.formulas.graph import Builder, Graph
-from ..._compile.formulas.reading import Jacobian
+from ..._analysis.formulas.call import evaluate
+from ..._analysis.formulas.graph import Builder, Graph
+from ..._analysis.formulas.reading import Jacobian
 from ..._core.vectors import Vector
 from ..backend import Backend, Factors, Matvec, Operator
 from .pattern import Pattern

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from ..._analysis.degree import degree
+from ..._analysis.formulas.reading import with_formulas
 from ..._compile.context import quiet
-from ..._compile.degree import degree
-from ..._compile.formulas.reading import with_formulas
 from ..._compile.tracing import Traced, trace
 from ..._core.layout import Layout, as_arrays
 from ..._core.mistakes import calling

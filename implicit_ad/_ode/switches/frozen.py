@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from ..._compile.formulas.reading import with_formulas
+from ..._analysis.formulas.reading import with_formulas
 from ..._compile.jaxprs import as_function, interpret
 from ..._compile.tracing import Program, Traced, trace
 from ..._core.vectors import Scalar, Vector

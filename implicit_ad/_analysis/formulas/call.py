@@ -13,10 +13,10 @@ import numpy as np
 from jaxtyping import Array
 
 from ... import _native as native
-from ..kernels import ENABLED, has_kernels, lower_plainly
-from ..mapping import Levels, batch_shape
-from ..trees import replace
-from ..unstable import ShapedArray, ad, lowering_target, mlir, primitive
+from ..._compile.kernels import ENABLED, has_kernels, lower_plainly
+from ..._compile.mapping import Levels, batch_shape
+from ..._compile.trees import replace
+from ..._compile.unstable import ShapedArray, ad, lowering_target, mlir, primitive
 from . import calculus, code
 from .graph import Graph, in_real_parts
 

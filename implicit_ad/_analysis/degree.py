@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .jaxprs import interpret, scan_counts
-from .tracing import Traced
-from .unstable import Literal
+from .._compile.jaxprs import interpret, scan_counts
+from .._compile.tracing import Traced
+from .._compile.unstable import Literal
 
 _LINEAR = """add add_any broadcast_in_dim concatenate convert_element_type copy cumsum
     dynamic_slice dynamic_update_slice gather neg pad reduce_sum reshape rev scatter

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..mapping import Levels, mapped
+from ..._compile.mapping import Levels, mapped
 from .graph import OPERATIONS, Graph
 
 # XLA takes up to a millisecond to compile each operation, and a gradient holds about

@@ -17,10 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..jaxprs import as_function, interpret
-from ..tracing import Traced
-from ..trees import is_tracer
-from ..unstable import eval_context, eval_jaxpr, with_inputs
+from ..._compile.jaxprs import as_function, interpret
+from ..._compile.tracing import Traced
+from ..._compile.trees import is_tracer
+from ..._compile.unstable import eval_context, eval_jaxpr, with_inputs
 from .calculus import slopes
 from .call import Call, evaluate, formulas_p
 from .graph import OPERATIONS, Builder

@@ -1,0 +1,1 @@
+"""Reading a jaxpr for its mathematics: its scalar formulas, and its degree."""
