@@ -36,5 +36,5 @@ def pytest_runtest_teardown(item):
 def _few_executables():
     """Each holds memory, and memory maps, of which a process has a limited number."""
     yield
-    if len(jax.local_devices(backend="cpu")[0].client.live_executables()) > 1000:
+    if len(jax.local_devices(backend="cpu")[0].client.live_executables()) > 600:
         jax.clear_caches()

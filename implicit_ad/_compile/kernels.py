@@ -5,7 +5,6 @@ run time. A kernel is one call. What no kernel can hold stays with XLA, which th
 the loops around it, with a kernel for each stretch in between.
 """
 
-import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,6 +27,10 @@ _MAX_COPIED = 1024
 _LONG_LOOP = 500
 _UPDATES = frozenset(("dynamic_update_slice", "scatter", "while", "cond", "only_rows"))
 _ENTERED = "closed_call cond custom_jvp_call custom_linear_solve jit scan while"
+
+if ENABLED:
+    # A program may be loaded, as by `serialize_executable`, before any is lowered.
+    native.runtime()
 
 
 def has_kernels(ctx: Any) -> bool:
@@ -54,10 +57,8 @@ def lower_with_kernels(
             refuse_unless_fits(kernel.arena + nbytes(ctx.avals_out), members, cpu=True)
             return native.lower(ctx, operands, kernel)
         closed = traced(otherwise() if otherwise else fn)
-        run = functools.partial(
-            eval_jaxpr, _in_kernels(closed.jaxpr, False), closed.consts
-        )
-        return lower_plainly(ctx, operands, lambda xs: run(*xs))
+        jaxpr, consts = _in_kernels(closed.jaxpr, False), closed.consts
+        return lower_plainly(ctx, operands, lambda xs: eval_jaxpr(jaxpr, consts, *xs))
 
 
 def _whole(trace: Callable[[], Any]) -> native.Block | None:

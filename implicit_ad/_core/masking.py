@@ -71,8 +71,8 @@ def borrow(ok: Flag, tree: PyTree) -> PyTree:
 
 def _borrow_batch(args: Sequence, axes: Sequence) -> tuple:
     (ok, *arrays), (ok_axis, *array_axes) = args, axes
-    if ok_axis is None:
-        return _borrow_p.bind(ok, *arrays), array_axes
+    if ok_axis is None or not ok.size:
+        return _borrow_p.bind(ok.any(), *arrays), array_axes
     lender = jnp.arange(ok.size) == jnp.argmax(ok)
 
     def lend(x: Array, axis: int | None) -> Array:

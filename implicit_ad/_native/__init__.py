@@ -6,6 +6,7 @@
 
 from . import reading_arrays, reading_complex, reading_control  # noqa: F401
 from .cache import kernel
+from .ffi import runtime
 from .lanes import MAX_TOGETHER
 from .primitives import each, failure_block, kernel_p, lower, run, scalars_block
 from .program import Block, Graph, Op, Type, Unsupported
@@ -42,6 +43,7 @@ __all__ = [
     "reader",
     "remembering_definitions",
     "run",
+    "runtime",
     "scalars_block",
     "type_of",
 ]

@@ -8,7 +8,7 @@ from typing import Any
 
 @functools.cache
 def llvm() -> Any:
-    """It takes a tenth of a second to load, which a program with no kernel is spared."""
+    """It is not loaded if kernels are turned off."""
     import llvmlite.binding
 
     llvmlite.binding.initialize_native_target()

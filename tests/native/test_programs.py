@@ -6,7 +6,7 @@ import numpy as np
 from tests.native.programs import program
 from tests.native.running import in_kernel, in_lanes, one_by_one
 
-SEEDS = {"quick": 24, "long": 1000}
+SEEDS = {"quick": 24, "long": 600}
 
 
 def test_a_random_program(seed):

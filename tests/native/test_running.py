@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import gc
+import pickle
 import threading
 
 import equinox as eqx
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.serialize_executable import serialize
 
 import implicit_ad as iad
 from implicit_ad import _native as native
@@ -152,3 +154,25 @@ def test_a_batch_of_gradients_builds_for_other_systems(triple, features, start, 
         *(x.code for x in main.with_callees(set())),
     ]
     assert len(objects) > 5 and all(code.startswith(start) for code in objects)
+
+
+def test_a_serialised_program_runs_in_a_new_process(slopes, tmp_path):
+    (tmp_path / "program").write_bytes(
+        pickle.dumps(serialize(slopes.lower(KS).compile()))
+    )
+    lines = f"""
+import pickle, numpy as np
+from jax.experimental.serialize_executable import deserialize_and_load
+
+run = deserialize_and_load(*pickle.load(open({str(tmp_path / "program")!r}, "rb")))
+assert run(np.linspace(0.5, 30, 203))[0] == {float(slopes(KS)[0])!r}
+slope = 1 / 13
+"""
+    assert counted(lines)[0] == 0
+
+
+@pytest.mark.parametrize("throw", [True, False])
+def test_an_empty_batch(throw):
+    root = lambda p: iad.root_find(lambda y, p: y**3 + y - p, 1.0, p, throw=throw).value
+    for fn in (root, lambda k: end(k, throw=throw)):
+        assert jax.jit(jax.vmap(jax.grad(fn)))(np.zeros(0)).shape == (0,)

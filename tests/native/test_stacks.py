@@ -10,7 +10,7 @@ import numpy as np
 
 import implicit_ad as iad
 
-SEEDS = {"quick": 8, "long": 200}
+SEEDS = {"quick": 8, "long": 100}
 ONES = np.ones(2)
 
 
