@@ -27,6 +27,14 @@ def built(problem, folder: Path):
     return model, float(record.read_text())
 
 
+def spread(run) -> float:
+    """The time if each condition, longest first, went to the core that is free first."""
+    cores = [0.0] * os.cpu_count()
+    for time in sorted((data.cpu_time_total for data in run["rdatas"]), reverse=True):
+        cores[cores.index(min(cores))] += time / 1e3
+    return max(cores)
+
+
 def gradient(problem, model, mode: str) -> dict:
     solver = model.create_solver()
     solver.set_relative_tolerance(RTOL)
@@ -40,6 +48,7 @@ def gradient(problem, model, mode: str) -> dict:
     slopes = runs[0]["sllh"] or {}
     return {
         "warm": statistics.median(map(spent, runs)),
+        "spread": statistics.median(map(spread, runs)),
         "gradient": {name: -slope for name, slope in slopes.items()},
     }
 

@@ -4,8 +4,8 @@
 
 FOLDER holds `NAME.json` for each model, `petab_model.py`, which writes its likelihood
 with the conditions under `vmap`, and `source/NAME/*.yaml` for those that AMICI runs.
-PYTHON has `amici[petab]` and SciPy. Both sides have rtol = 1e-8, atol = 1e-10 and one
-thread.
+PYTHON has `amici[petab]` and SciPy. Both sides have rtol = 1e-8 and atol = 1e-10. AMICI's
+time is given on one thread, and as if its conditions were ideally spread over the cores.
 """
 
 import argparse
@@ -110,7 +110,7 @@ def row(name: str, own: dict, peer: dict | None) -> dict[str, str]:
         "Error": f"{own['miss']:.1g}",
         "Over lax.map": f"{own['over map']:.2f}" if "over map" in own else "",
     }
-    theirs = ["", "", "", ""]
+    theirs = [""] * 6
     if peer is not None:
         best = min(peer["modes"].values(), key=lambda mode: mode["warm"])
         error = miss(
@@ -118,7 +118,15 @@ def row(name: str, own: dict, peer: dict | None) -> dict[str, str]:
         )
         times = f"{1e3 * best['warm']:,.1f}", f"{peer['first']:.0f}"
         theirs = [*times, f"{error:.1g}", f"{best['warm'] / own['warm']:.1f}"]
-    names = "AMICI, ms", "Its build, s", "Its error", "Over ours"
+        theirs += [f"{1e3 * best['spread']:,.1f}", f"{best['spread'] / own['warm']:.1f}"]
+    names = (
+        "AMICI, ms",
+        "Its build, s",
+        "Its error",
+        "Over ours",
+        "Spread, ms",
+        "That over ours",
+    )
     return cells | dict(zip(names, theirs, strict=True))
 
 
