@@ -73,6 +73,20 @@ def test_a_solve_on_the_cpu_of_a_machine_with_a_device_gets_the_sparse_solver():
     assert set(chosen[1:]) == {"sparse"}
 
 
+@pytest.mark.parametrize("default", [None, "cpu"])
+def test_only_a_program_for_the_cpu_holds_kernels(default):
+    field = lambda t, y, k: -k * y * y
+    end = lambda k: iad.odeint(field, np.ones(3), [0, 1], k, solver=iad.Tsit5()).value
+    slope = jax.jit(jax.grad(lambda k: end(k)[-1, 0]))
+    with jax.default_device(default):
+        for device in (jax.devices("cpu")[0], jax.devices()[0]):
+            k = jax.device_put(1.0, device)
+            text = slope.lower(k).as_text()
+            assert ("implicit_ad_kernel" in text) == (device.platform == "cpu")
+            assert slope(k).devices() == {device}
+            np.testing.assert_allclose(slope(k), -0.25, rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     "read", [jax.block_until_ready, np.asarray, lambda x: float(x + 1)]
 )
