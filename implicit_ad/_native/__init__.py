@@ -13,7 +13,6 @@ from .program import Block, Graph, Op, Type, Unsupported
 from .pruning import without_dead_code
 from .reading import (
     DEFINITIONS,
-    MAX_ENTRIES,
     constant,
     read,
     read_equation,
@@ -24,7 +23,6 @@ from .reading import (
 
 __all__ = [
     "DEFINITIONS",
-    "MAX_ENTRIES",
     "MAX_TOGETHER",
     "Block",
     "Graph",
