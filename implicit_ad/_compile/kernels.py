@@ -23,8 +23,6 @@ ENABLED = os.environ.get("IMPLICIT_AD_KERNELS") != "0"
 _MIN_OPERATIONS = 6
 # A kernel must copy an input to change it. In a loop, XLA changes a larger one in place.
 _MAX_COPIED = 1024
-# A stretch stores all that it passes on. XLA fuses larger arrays with their readers.
-_MAX_STORED = 2**14
 # A loop of more instructions makes up for such a copy.
 _LONG_LOOP = 500
 _UPDATES = frozenset(("dynamic_update_slice", "scatter", "while", "cond", "only_rows"))
@@ -101,7 +99,7 @@ def _block(eqn: Any, in_loop: bool) -> native.Block | None:
         most = _MAX_COPIED
     else:
         # XLA fuses a broadcast into its reader, where a kernel would store it.
-        most = _MAX_STORED if block.weight else _MAX_COPIED
+        most = native.MAX_ENTRIES if block.weight else _MAX_COPIED
     return block if all(t.size <= most for t in block.results) else None
 
 

@@ -13,6 +13,7 @@ from .program import Block, Graph, Op, Type, Unsupported
 from .pruning import without_dead_code
 from .reading import (
     DEFINITIONS,
+    MAX_ENTRIES,
     constant,
     read,
     read_equation,
@@ -23,6 +24,7 @@ from .reading import (
 
 __all__ = [
     "DEFINITIONS",
+    "MAX_ENTRIES",
     "MAX_TOGETHER",
     "Block",
     "Graph",
