@@ -81,6 +81,7 @@ def _selected(frame: Frame, args: Sequence[Array], like: Type) -> Array:
 
 def _carry_over(frame: Frame, results: dict[Array, Array]) -> None:
     """Store each result in its carry, which the others may have yet to read."""
+    every_carry = {to.base for to in results}
     results = {to: x for to, x in results.items() if x.whole is not to.base}
     carries = {to.base: to for to in results}
 
@@ -100,7 +101,7 @@ def _carry_over(frame: Frame, results: dict[Array, Array]) -> None:
         unread = not any(reads(y, old) for y in results.values())
         if (
             new
-            and new not in carries
+            and new not in every_carry
             and unread
             and old.last < new.born
             and frame.move(x, old)

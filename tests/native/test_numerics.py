@@ -226,3 +226,11 @@ def test_each_lane_slices_a_range_at_its_own_place():
     np.testing.assert_array_equal(
         in_lanes(part, [True])(starts), [[3], [50], [80]] + np.arange(20)
     )
+
+
+def test_a_carry_that_copies_another_keeps_its_own_start():
+    def fn(x, y, n):
+        return lax.fori_loop(0, n, lambda i, c: [c[1].at[i].add(1)] * 2, [x + 1, y + 2])
+
+    x, y = np.zeros(20), np.ones(20)
+    np.testing.assert_array_equal(in_kernel(fn)(x, y, 0), [x + 1, y + 2])
