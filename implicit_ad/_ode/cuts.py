@@ -15,8 +15,8 @@ import numpy as np
 from .._compile.trees import stop_gradient
 from .._core.vectors import Flag, Scalar, Vector
 from .._linear.dense import Elimination
+from .discontinuities.boundary import to_boundary
 from .discontinuities.events import reset_by
-from .discontinuities.search import polished
 from .discontinuities.switches import of_switch
 from .equation import Equation
 from .norms import JITTER
@@ -109,6 +109,8 @@ def _time_of_cut(
 ) -> Scalar:
     """`decision.end`, as a function of all that it depends on."""
     known = decision.end
+    if not problem.moving:
+        return known
     if problem.jumps is not None:
         jump = problem.next_jump(node) if problem.on_jump else problem.next_stop(node.t)
         known = jnp.where(decision.uneventful & (jump == known), jump, known)
@@ -116,27 +118,42 @@ def _time_of_cut(
         # An event or a flip that is no root is set off by the last discontinuity.
         drift = node.origin - stop_gradient(node.origin)
         known += jnp.where(decision.uneventful, 0, drift)
-    gaps, which = [lambda t: t - known], jnp.int32(0)
+    gaps, which = [lambda t, _: t - known], jnp.int32(0)
     equation = problem.equation_after(node.t, node.modes)
     rooted: Any = decision.rooted
     if (event := decision.event) is not None:
-        gaps.append(lambda t: problem.conditions(node).of(event, t, path(t)))
+        gaps.append(lambda t, y: problem.conditions(node).of(event, t, y))
         crosses = event >= 0 if decision.switch is None else (event >= 0) & rooted
         which = jnp.where(crosses, len(gaps) - 1, which)
     if (switch := decision.switch) is not None:
-        gaps.append(lambda t: of_switch(equation.gaps(t, path(t)), switch))
+        gaps.append(lambda t, y: of_switch(equation.gaps(t, y), switch))
         which = jnp.where((switch >= 0) & rooted, len(gaps) - 1, which)
+    sense = jnp.zeros_like(known)
+    if decision.rising is not None:
+        sense = jnp.where(decision.rising, 1, -1) * problem.direction * (which > 0)
     if (bound := decision.bound) is not None and (lags := problem.lags) is not None:
-        gaps.append(lambda t: lags.gap(equation, t, path(t), bound))
+        gaps.append(lambda t, y: lags.gap(equation, t, y, bound))
         which = jnp.where((bound >= 0) & rooted, len(gaps) - 1, which)
     if len(gaps) == 1:
         return known
-    gap = lambda t: jax.lax.switch(which, gaps, t)
-    if not problem.saltates:
-        return as_root(decision.end, gap, Elimination(stepper=True))
-    # Split steps move the state a little off the boundary, whose slope may differ.
-    root = as_root(polished(gap, decision.end), gap, Elimination(stepper=True))
-    return stop_gradient(decision.end) + (root - stop_gradient(root))
+    gap = lambda t, y: jax.lax.switch(which, gaps, t, y)
+    if problem.equation.adaptive:
+        gap = _on_boundary(gap, path, decision.end, sense)
+    return as_root(decision.end, lambda t: gap(t, path(t)), Elimination(stepper=True))
+
+
+def _on_boundary(gap: Callable, path: Callable, cut: Scalar, sense: Scalar) -> Callable:
+    """`gap`, whose boundary is moved along the `path` until that crosses it at the `cut`,
+    as the value did. It is NaN if no boundary nearby is crossed in that `sense`."""
+    cut, sense = stop_gradient((cut, sense))
+    y, slope = stop_gradient(jax.jvp(path, (cut,), (jnp.ones_like(cut),)))
+
+    def moved(t: Scalar, y: Vector, shift: Scalar) -> Scalar:
+        return gap(t + shift, y + slope * shift.astype(y.dtype))
+
+    precision = jnp.finfo(cut.dtype).eps * abs(cut)
+    shift, found = to_boundary(lambda shift: moved(cut, y, shift), sense, precision)
+    return lambda t, y: moved(t, y, shift) * jnp.where(found, 1, jnp.nan).astype(t.dtype)
 
 
 def _acted(problem: Problem, node: Node, decision: Decision) -> Node:

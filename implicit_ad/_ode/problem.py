@@ -60,8 +60,9 @@ class Decision(eqx.Module):
     It is `cut` short where an `event` fires, a `switch` flips or a delayed time passes
     the `bound` of its piece; each is -1 if none does. Any other cut is at a jump that was
     due as it started. An event, a flip or a passage that is not `rooted` happens as the
-    step starts too. `modes` hold after the step, and `pieces` during it. It is `stiff` if
-    the stepper has a choice, and is to be implicit.
+    step starts too. An event's condition or a switch's argument is `rising` or falling
+    there. `modes` hold after the step, and `pieces` during it. It is `stiff` if the
+    stepper has a choice, and is to be implicit.
     """
 
     t1: Scalar
@@ -69,6 +70,7 @@ class Decision(eqx.Module):
     event: Count | None = None
     switch: Count | None = None
     rooted: Flag | None = None
+    rising: Flag | None = None
     modes: Modes | None = None
     stiff: Flag | None = None
     bound: Count | None = None
@@ -221,6 +223,7 @@ class Problem(eqx.Module):
             event=none if self.events else None,
             switch=None if modes is None else none,
             rooted=jnp.array(False) if self._finds_cuts else None,
+            rising=jnp.array(False) if self.events or modes is not None else None,
             modes=modes,
             stiff=jnp.array(False) if self.chooses_stepper else None,
             bound=None if self.lags is None else none,

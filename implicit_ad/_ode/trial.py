@@ -6,7 +6,7 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 
-from .._compile.trees import select, when
+from .._compile.trees import select, take, when
 from .._core.vectors import Flag, Scalar
 from .cuts import arrive, depart
 from .delays.breaking import Bounds, Breaking, first_breaking
@@ -132,10 +132,13 @@ def _earliest(
         cut = jnp.where(due, segment.t0, cut)
     if not (crossing or flip or problem.on_jump):
         return Decision(segment.t1)
-    rooted = flip.rooted if flip else None
-    if flip is not None and crossing is not None and event is not None:
-        rooted = jnp.where(event >= 0, crossing.rooted, flip.rooted)
-    return Decision(segment.t1, cut, event, switch, rooted)
+    rooted, rising = (flip.rooted, flip.rising) if flip else (None, None)
+    if crossing is not None and event is not None:
+        rising = take(crossing.side, jnp.maximum(event, 0)) < 0
+        if flip is not None:
+            own = crossing.rooted, rising
+            rooted, rising = select(event >= 0, own, (flip.rooted, flip.rising))
+    return Decision(segment.t1, cut, event, switch, rooted, rising)
 
 
 def _unless_breaking(decision: Decision, breaking: Breaking, armed: Flag) -> Decision:

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.optimize import minimize_scalar
 
 import implicit_ad as iad
 from tests.ode.piecewise import System, draw, exact
@@ -67,13 +68,14 @@ def in_tolerances(found, found_slopes, parameters, ts, rtol, shift=0):
 
 
 def judged(found, found_slopes, parameters, ts, rtol):
-    """An output within a tolerance of a crossing may fall on either side of it."""
+    """An output inside a thin band, or next to a crossing, magnifies any error in the
+    level. So it may be that of a system whose levels differ by up to one tolerance."""
     worst = lambda errors: max(np.nan_to_num(x).max() for x in errors)
-    errors = in_tolerances(found, found_slopes, parameters, ts, rtol)
-    for shift in (-rtol, rtol) if worst(errors) > 1000 else ():
-        near = in_tolerances(found, found_slopes, parameters, ts, rtol, shift)
-        errors = min(errors, near, key=worst)
-    return errors
+    at = lambda x: in_tolerances(found, found_slopes, parameters, ts, rtol, x * rtol)
+    if worst(errors := at(0)) <= 1000:
+        return errors
+    best = minimize_scalar(lambda x: worst(at(x)), bounds=(-1, 1)).x
+    return min(errors, at(-1), at(best), at(1), key=worst)
 
 
 def hunt(seed, count):

@@ -252,7 +252,7 @@ class Retraced(Derivatives):
             if again.lags is not None:
                 tighter = again.lags.tolerance(again.equation)
                 again = again.with_equation(tolerance=tighter)
-            again = dataclasses.replace(again, unserved=None, saltates=False)
+            again = dataclasses.replace(again, unserved=None, saltates=False, moving=())
             tape = lambda node: self.adjoint._tape(again, node) if taped else None
             run = integrate(again, tape, code != Code.success, in_units=True)
             history, stats, code = run.history, run.stats, _own_code(stats, run.stats)

@@ -15,8 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ..._compile.devices import max_over_span, place_in_span, sum_over_span
-from ..._compile.tracing import trace
-from ..._compile.trees import select, stop_gradient, take
+from ..._compile.trees import select, take
 from ..._core.vectors import Count, Flag, Scalar, anywhere, matmul
 from ..segment import Segment
 
@@ -30,8 +29,6 @@ _MAX_ROUNDS = 256
 _DIFFERENCES = np.diff(np.eye(INTERVALS + 1), 6, axis=0) / math.comb(6, 3)
 # Crossings within this many rounding errors of the time are simultaneous.
 _INSTANT = 64
-# From one right digit, these give sixteen.
-_NEWTON_STEPS = 4
 
 
 class Samples(eqx.Module):
@@ -45,13 +42,15 @@ class Samples(eqx.Module):
 
 class Bracket(eqx.Module):
     """An interval with the `zone` at its start, and the `value` at its end. If any of
-    `hit` holds, it is as short as can be, and those functions cross in it."""
+    `hit` holds, it is as short as can be, and those functions cross in it, `rising`
+    or falling."""
 
     low: Scalar
     high: Scalar
     zone: Array
     value: Values
     hit: Bool[Array, " functions"]
+    rising: Bool[Array, " functions"]
 
 
 class _Search(eqx.Module):
@@ -119,8 +118,11 @@ def first_crossing(
         low, (high, value) = take(old.times, k), take((old.times, samples.value), k + 1)
         middle = low + (high - low) / 2
         divisible = (middle != low) & (middle != high) & (abs(high - low) > shortest)
-        inside = Bracket(low, high, take(zones, k), value, take(hits, k))
-        beyond = Bracket(high, segment.t1, take(zones, k + 1), value, inside.hit)
+        # The widest interval that holds a crossing shows its sense above any rounding.
+        rising = value > take(samples.value, k)
+        rising = jnp.where(old.bracket.hit, old.bracket.rising, rising)
+        inside = Bracket(low, high, take(zones, k), value, take(hits, k), rising)
+        beyond = Bracket(high, segment.t1, take(zones, k + 1), value, inside.hit, rising)
         closer, found = flagged.any() & divisible, anywhere(inside.hit)
         bracket = select(closer | found, inside, beyond)
         more = (closer | (~found & (high != segment.t1))) & (old.rounds < _MAX_ROUNDS)
@@ -132,28 +134,12 @@ def first_crossing(
         times = jnp.where(even, even_times(bracket.low, bracket.high), gathered)
         return _Search(bracket, times, even, more, old.rounds + 1)
 
-    whole = Bracket(segment.t0, segment.t1, zone, noise, jnp.zeros_like(zone, bool))
+    none = jnp.zeros_like(zone, bool)
+    whole = Bracket(segment.t0, segment.t1, zone, noise, none, none)
     yes, times = jnp.array(True), even_times(segment.t0, segment.t1)
     start = _Search(whole, times, yes, yes, jnp.int32(0))
     again = lambda state: narrow(state, sample(state.times))
     return jax.lax.while_loop(lambda s: s.more, again, narrow(start, samples)).bracket
-
-
-def polished(gap: Callable[[Scalar], Scalar], t: Scalar) -> Scalar:
-    """The root of `gap` very near `t`, by Newton's method while that converges."""
-    traced = trace(lambda _, t: gap(t), None, t)
-    constant = traced.with_consts(stop_gradient(traced.consts))
-
-    def improve(carry: tuple) -> tuple:
-        count, best, least, t, _ = carry
-        value, slope = jax.jvp(constant, (t,), (jnp.ones_like(t),))
-        better, step = abs(value) < least / 2, value / slope
-        more = better & (abs(step) > instant(t)) & (count < _NEWTON_STEPS)
-        return count + 1, jnp.where(better, t, best), abs(value), t - step, more
-
-    t = stop_gradient(t)
-    start = jnp.int32(0), t, jnp.full_like(t, jnp.inf), t, jnp.array(True)
-    return jax.lax.while_loop(lambda carry: carry[4], improve, start)[1]
 
 
 def _round_the_root(bracket: Bracket, first: Values, last: Values, step: Scalar) -> Times:

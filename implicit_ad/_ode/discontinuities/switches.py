@@ -47,6 +47,7 @@ class Flip(eqx.Module):
     Attributes:
         seen: The first time at which it was seen in its new mode.
         rate: How fast its argument changes.
+        rising: Whether that goes up, as the solve goes on.
         peak: The largest size of each argument so far.
         blur: How far each argument is uncertain, by the tolerance and by rounding.
         away: Which were further than that from their boundary, before the flip.
@@ -58,6 +59,7 @@ class Flip(eqx.Module):
     rooted: Flag
     seen: Scalar
     rate: Scalar
+    rising: Flag
     peak: Values
     blur: Values
     away: Mask
@@ -180,6 +182,7 @@ class Follower:
             rooted=~(grazes | thrown),
             seen=found.high,
             rate=INTERVALS * abs(take(jnp.diff(x), interval)) / span,
+            rising=of_switch(jnp.int32(found.rising), index) > 0,
             peak=peak,
             blur=blur,
             away=(passed[:, None] & (samples.distance > blur[None])).any(axis=0),
