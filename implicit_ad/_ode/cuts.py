@@ -10,20 +10,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from .._compile.trees import stop_gradient
 from .._core.vectors import Flag, Scalar, Vector
 from .._linear.dense import Elimination
 from .discontinuities.boundary import to_boundary
 from .discontinuities.events import reset_by
+from .discontinuities.frozen import Modes
 from .discontinuities.switches import of_switch
-from .equation import Equation
 from .norms import JITTER
 from .problem import Decision, Node, Problem
 from .segment import Segment
-from .steppers.base import Step, combine
+from .steppers.base import Step
 from .steppers.stages import as_root
+from .taylor import Path, from_implicit_step, from_state
 
 
 def arrive(
@@ -35,7 +35,7 @@ def arrive(
         return end
 
     def cross(end: Node) -> Node:
-        path = _path(problem, node, segment, decision.end)
+        path = path_near(problem, segment, decision.end, node.modes, decision.stiff)
         t, dtype = _time_of_cut(problem, node, path, decision), end.y.dtype
         # An interpolant need not end exactly on the step's result.
         whole = decision.uneventful & (decision.end == decision.t1)
@@ -52,36 +52,20 @@ def arrive(
     return _only_if(~decision.uneventful | problem.is_jump(decision.end), cross, end)
 
 
-def _path(problem: Problem, node: Node, segment: Segment, cut: Scalar) -> Callable:
-    """The state near a cut. The field has more digits of its slope than the
-    interpolant, and a first derivative needs no more than that."""
-    dtype = node.y.dtype
-    if problem.lags is not None and problem.moving:
-        equation, cut = problem.equation_after(node.t, node.modes), stop_gradient(cut)
-        along = lambda t: segment(t, dtype)
-        return _integrated(equation, along, cut, along(cut), problem.lags.derivatives)
-    if not problem.saltates:
-        return lambda t: segment(t, dtype)
-    cut = stop_gradient(cut)
-    y = segment(cut, dtype)
-    equation, at = stop_gradient((problem.equation_after(node.t, node.modes), y))
-    slope = equation.field(cut, at)
-    return lambda t: y + slope * (t - cut).astype(dtype)
-
-
-def _integrated(
-    equation: Equation, along: Callable, start: Scalar, y: Vector, order: int
-) -> Callable:
-    """Picard's iterate from `(start, y)`. Its derivatives there are exact up to this
-    `order` if those of the path that it is `along` are exact up to one less."""
-    places, weights = np.polynomial.legendre.leggauss((order + 1) // 2)
-
-    def path(t: Scalar) -> Vector:
-        times = start + (t - start) * (1 + places.astype(t.dtype)) / 2
-        slopes = jax.vmap(lambda t: equation.field(t, along(t)))(times)
-        return y + combine(weights / 2, slopes) * (t - start).astype(y.dtype)
-
-    return path
+def path_near(
+    problem: Problem, segment: Segment, t: Scalar, modes: Modes | None, stiff: Flag | None
+) -> Path:
+    """The state near a time in a step. A fixed step has its interpolant's derivatives."""
+    dtype = problem.y0.dtype
+    along = lambda t: segment(t, dtype)
+    if not (problem.order and (problem.equation.adaptive or problem.lags)):
+        return along
+    equation, t = problem.equation_after(segment.t0, modes), segment.carried(t)
+    if not problem.stepper.implicit:
+        return from_state(equation, t, along(t), problem.order)
+    shift = stop_gradient(segment.t1 - segment.t0).astype(dtype) / problem.stepper.order
+    stiff = jnp.array(True) if stiff is None else stiff
+    return from_implicit_step(equation, along, t, problem.order, shift, stiff)
 
 
 def anchored(problem: Problem, node: Node) -> Node:
@@ -91,25 +75,22 @@ def anchored(problem: Problem, node: Node) -> Node:
     is known only once the next step has read the past. A step that moved with the cut
     would pass the error of its interpolant's slope on to all that reads it.
     """
-    assert problem.lags is not None
-    equation, order = problem.equation_after(node.t, node.modes), problem.lags.derivatives
 
     def carry(node: Node) -> Node:
-        path = lambda _: node.y
-        for k in range(1, order + 1):
-            path = _integrated(equation, path, node.t, node.y, k)
-        fixed = stop_gradient(node.t)
+        equation, fixed = (
+            problem.equation_after(node.t, node.modes),
+            stop_gradient(node.t),
+        )
+        path = from_state(equation, node.t, node.y, problem.order)
         return dataclasses.replace(node, t=fixed, y=path(fixed))
 
     return _only_if(jnp.asarray(node.origin == node.t), carry, node)
 
 
-def _time_of_cut(
-    problem: Problem, node: Node, path: Callable, decision: Decision
-) -> Scalar:
+def _time_of_cut(problem: Problem, node: Node, path: Path, decision: Decision) -> Scalar:
     """`decision.end`, as a function of all that it depends on."""
     known = decision.end
-    if not problem.moving:
+    if not problem.order:
         return known
     if problem.jumps is not None:
         jump = problem.next_jump(node) if problem.on_jump else problem.next_stop(node.t)
@@ -142,7 +123,7 @@ def _time_of_cut(
     return as_root(decision.end, lambda t: gap(t, path(t)), Elimination(stepper=True))
 
 
-def _on_boundary(gap: Callable, path: Callable, cut: Scalar, sense: Scalar) -> Callable:
+def _on_boundary(gap: Callable, path: Path, cut: Scalar, sense: Scalar) -> Callable:
     """`gap`, whose boundary is moved along the `path` until that crosses it at the `cut`,
     as the value did. It is NaN if no boundary nearby is crossed in that `sense`."""
     cut, sense = stop_gradient((cut, sense))

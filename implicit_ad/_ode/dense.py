@@ -15,6 +15,7 @@ from .._compile.trees import floats, partial_jvp, take, with_floats, without_zer
 from .._core.layout import Layout
 from .._core.vectors import Scalar, Vector
 from .segment import Segment
+from .taylor import in_time
 
 Times = Float[Array, " times"]
 
@@ -69,17 +70,9 @@ def _states(dense: DenseOutput, ts: Array) -> Array:
     return jnp.where(inside[..., None], ys.reshape(*ts.shape, dense.layout.size), jnp.nan)
 
 
-def _in_time(fn: Any, order: int, times: Times) -> Array:
-    """A derivative of `fn`, each of whose rows depends on one of the times."""
-    if not order:
-        return fn(times)
-    lower = functools.partial(_in_time, fn, order - 1)
-    return jax.jvp(lower, (times,), (jnp.ones_like(times),))[1]
-
-
 @functools.partial(fixed_custom_jvp, nondiff_argnums=(0, 1))
 def _slopes(dense: DenseOutput, order: int, point: list[Array], times: Times) -> Array:
-    return _in_time(jax.vmap(dense.at), order, times)
+    return in_time(jax.vmap(dense.at), order, times)
 
 
 @functools.partial(_slopes.defjvp, symbolic_zeros=True)
@@ -94,6 +87,6 @@ def _slopes_jvp(dense: DenseOutput, order: int, primals: tuple, tangents: tuple)
             * tangents[1].astype(dot.dtype)[:, None]
         )
     if any(t is not None for t in direction):
-        solved = lambda p: _in_time(with_floats(dense.source, p), order, times)
+        solved = lambda p: in_time(with_floats(dense.source, p), order, times)
         dot += partial_jvp(solved, point, direction)[1]
     return value, dot

@@ -150,7 +150,8 @@ class Problem(eqx.Module):
     unread: bool = eqx.field(static=True, default=False)
     # Whether a kink counts as such a jump, as it does from the second order on.
     curved: bool = eqx.field(static=True, default=False)
-    # Which of `floats(self)` have a derivative.
+    # The order of the derivative that is being taken, and which of `floats(self)` move.
+    order: int = eqx.field(static=True, default=0)
     moving: tuple[int, ...] = eqx.field(static=True, default=())
     # If no time has a derivative, the field is not differentiated in time either.
     timed: bool = eqx.field(static=True, default=True)

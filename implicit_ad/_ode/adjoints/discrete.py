@@ -187,7 +187,9 @@ class Retraced(Derivatives):
         times = {numbered.t0, numbered.ts, numbered.jumps}
         timed = bool(problem.events or switches or problem.lags)
         timed |= not times.isdisjoint(moving)
-        problem = dataclasses.replace(problem, timed=timed, moving=tuple(sorted(moving)))
+        problem = dataclasses.replace(
+            problem, timed=timed, order=order, moving=tuple(sorted(moving))
+        )
         plain = problem.equation.adaptive and problem.equation.mass is None
         if problem.lags is not None:
             lags = problem.lags.for_derivatives(order, numbered.lags.constant in moving)
@@ -236,7 +238,7 @@ class Retraced(Derivatives):
         if (switches := problem.switches.for_order(2)) is None:
             return False
         again = dataclasses.replace(
-            problem, unserved=switches, curved=True, progress=False, dense=False
+            problem, unserved=switches, curved=True, progress=False, dense=False, order=0
         )
         run = integrate(again, None, self.stats.code != Code.success, in_units=True)
         return unserved_jump(again, run.stats, problem.moving)
@@ -252,7 +254,7 @@ class Retraced(Derivatives):
             if again.lags is not None:
                 tighter = again.lags.tolerance(again.equation)
                 again = again.with_equation(tolerance=tighter)
-            again = dataclasses.replace(again, unserved=None, saltates=False, moving=())
+            again = dataclasses.replace(again, unserved=None, saltates=False, order=0)
             tape = lambda node: self.adjoint._tape(again, node) if taped else None
             run = integrate(again, tape, code != Code.success, in_units=True)
             history, stats, code = run.history, run.stats, _own_code(stats, run.stats)

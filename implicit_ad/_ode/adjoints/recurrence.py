@@ -16,8 +16,9 @@ from jaxtyping import Array, Float, PyTree
 from ..._compile.trees import floats, stop_gradient, take, when, with_floats
 from ..._core.derivatives import Slot
 from ..._core.vectors import Count, Flag, Scalar, Vector
-from ..cuts import anchored, arrive, depart
+from ..cuts import anchored, arrive, depart, path_near
 from ..delays.past import Past, Reading, Row, Stencil
+from ..discontinuities.frozen import Modes
 from ..norms import SLACK
 from ..problem import Decision, Node, Problem, output
 from ..segment import Segment
@@ -107,15 +108,30 @@ class Recurrence:
                 kicked = _Kicked(step.interpolant, kicks[:2])
                 segment = Segment(segment.t0, segment.t1, kicked)
             row = moved.lags and Row.of(moved.lags, start, segment, node.y.dtype)
+            piece = _Piece(segment, node.modes, decision.stiff)
             node = arrive(moved, node, step, segment, decision)
-            return Stepped(depart(moved, node, segment, decision), segment, row, errors)
+            return Stepped(depart(moved, node, segment, decision), piece, row, errors)
+
+        # The field gives the derivatives in an output's time, unless it reads a past.
+        timed = with_floats(problem, range(len(floats(problem)))).ts in problem.moving
+        timed &= problem.lags is None
+
+        def readout(point: list[Array]) -> Any:
+            moved = with_floats(problem, point)
+            return dataclasses.replace(moved, ts=moved.ts[-1:]) if timed else moved.save
+
+        def emit(read: Any, piece: _Piece, t: Scalar) -> Vector:
+            if not timed:
+                return output(read, t, piece.segment(t, problem.y0.dtype))
+            path = path_near(read, piece.segment, t, piece.modes, piece.stiff)
+            return output(read.save, t, path(t))
 
         recurrence = cls(
             start=lambda point: with_floats(problem, point).start(),
             step=step,
             queries=lambda point: with_floats(problem, point).ts,
-            readout=lambda point: with_floats(problem, point).save,
-            emit=lambda save, segment, t: output(save, t, segment(t, problem.y0.dtype)),
+            readout=readout,
+            emit=emit,
             view=floats,
         )
         for direction in directions:
@@ -248,6 +264,14 @@ def _unless_failed(step: Step, strict: Any) -> Step:
     """A part of a split step may fail."""
     sound = jnp.where(strict & ~step.ok, jnp.nan, 1).astype(step.y.dtype)
     return dataclasses.replace(step, y=sound * step.y)
+
+
+class _Piece(eqx.Module):
+    """A step's `segment`, with the `modes` in which it was taken, `stiff` or not."""
+
+    segment: Segment
+    modes: Modes | None
+    stiff: Flag | None
 
 
 class _Kicked(eqx.Module):

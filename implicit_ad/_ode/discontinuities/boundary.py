@@ -31,7 +31,7 @@ class _Newton(NamedTuple):
     best: _Point
     step: Scalar
     share: Scalar
-    count: Count
+    steps: Count
     converged: Flag
 
 
@@ -69,7 +69,7 @@ def _newton(fn: Callable[[Scalar], Scalar], precision: Scalar) -> tuple[_Point, 
     def improve(old: _Newton) -> _Newton:
         shift = old.best.shift - old.share * old.step
         new = _Point(shift, *jax.jvp(fn, (shift,), (jnp.ones_like(shift),)))
-        first = old.count == 0
+        first = old.steps == 0
         better = first | ((abs(new.value) < abs(old.best.value)) & (new.slope != 0))
         step = jnp.where(new.value == 0, 0, new.value / new.slope)
         # A whole step over which the slope holds must help, unless only rounding is left.
@@ -78,12 +78,14 @@ def _newton(fn: Callable[[Scalar], Scalar], precision: Scalar) -> tuple[_Point, 
             best=select(better, new, old.best),
             step=jnp.where(better, step, old.step),
             share=jnp.where(better, 1, old.share / 2),
-            count=old.count + 1,
-            converged=jnp.where(better, abs(step) <= precision, steady & (old.share == 1)),
+            steps=old.steps + 1,
+            converged=jnp.where(
+                better, abs(step) <= precision, steady & (old.share == 1)
+            ),
         )
 
     def more(state: _Newton) -> Flag:
-        return ~state.converged & jnp.isfinite(state.step) & (state.count < _MAX_STEPS)
+        return ~state.converged & jnp.isfinite(state.step) & (state.steps < _MAX_STEPS)
 
     zero = jnp.zeros_like(precision)
     start = _Newton(_Point(zero, zero, zero), zero, zero, jnp.int32(0), jnp.array(False))
