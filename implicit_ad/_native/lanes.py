@@ -23,6 +23,9 @@ _GATHERED = 1024
 # the first cache and, if it has loops, wait for the slowest member. That takes longest if
 # there are too few groups to share among the threads.
 _MAX_IN_LANES, _MAX_IN_LANES_IF_FEW, _FEW = 512, 100, 64
+# An operation takes this many cycles, in which others may start. Members that have fewer
+# entries each, and so fewer operations that are independent, fill several vectors.
+_IN_FLIGHT = 4
 # The members that must run `together` are at most so many.
 MAX_TOGETHER = 16
 # Moving a number into a lane or out of one takes as long as so many operations.
@@ -101,7 +104,8 @@ def _width(op: Op, lanes: Sequence[int], vector_bytes: int) -> int:
         return 1
     width = min(enough, vector_bytes // itemsize)
     if "while" in block.names:
-        return width
+        vectors = _IN_FLIGHT // max(largest, 1) if count >= _FEW * width else 1
+        return width * max(vectors, 1)
     groups, pairs = -(-count // width), zip(block.inputs, op.attrs.batched, strict=True)
     moved = sum(t.size for t in (*(t for t, own in pairs if any(own)), *block.results))
     return (

@@ -20,6 +20,7 @@ from .._compile.unstable import unvmap_any
 from .._core.display import report_end, report_fraction
 from .._core.results import Code, first_failure
 from .._core.vectors import Count, Flag, Scalar, all_finite, anywhere, everywhere
+from .clock import Clock
 from .controller import ControllerState, smallest_step
 from .delays.breaking import Memory, Tracker
 from .delays.excerpt import Excerpt
@@ -47,6 +48,7 @@ class _LoopState(eqx.Module):
     """The small part of the loop's state."""
 
     node: Node
+    clock: Clock | None
     controller: ControllerState
     stiffness: Stiffness | None
     units: Units | None
@@ -115,7 +117,10 @@ def _integrate(
         report_end("odeint", state.stats.code == Code.success)
     ys, segments = jax.tree.map(lambda x: x[:-1], (buffers.ys, buffers.segments))
     tolerance = loop.in_units(state).equation.tolerance
-    history = buffers.history and buffers.history.up_to(problem, state.stats.steps)
+    history = buffers.history
+    if history is not None:
+        history = dataclasses.replace(history, rows=state.clock and state.clock.steps)
+        history = history.up_to(problem, state.stats.steps)
     doubts = state.doubts
     stats = dataclasses.replace(state.stats, doubt=doubts.code, crossed=doubts.crossed)
     return Trajectory(ys, state.node, segments, stats, tolerance, None), history
@@ -158,6 +163,7 @@ class _Loop:
         follower = None if node.modes is None else self.follower
         return _LoopState(
             node=node,
+            clock=Clock.start(problem),
             controller=problem.controller.start(t, span, *scaled, implicit),
             stiffness=Stiffness.start(t, y) if problem.chooses_stepper else None,
             units=units,
@@ -205,7 +211,12 @@ class _Loop:
 
     def _advance(self, state: _LoopState, buffers: _Buffers) -> tuple:
         """One attempt at a step, and what it writes to the buffers."""
-        problem, node, i = self.in_units(state), state.node, state.stats.steps
+        problem, node, clock = self.in_units(state), state.node, state.clock
+        i, reached, going = state.stats.steps, state.stats.reached, ~state.done
+        if clock is not None:
+            node = dataclasses.replace(node, t=clock.t)
+            i, reached, going = clock.steps, clock.reached, clock.running
+        start = node
         if state.tracker is not None:
             problem = problem.with_excerpt(state.tracker.excerpt)
         if state.stiffness is not None:
@@ -216,7 +227,7 @@ class _Loop:
             )
             state = dataclasses.replace(state, stiffness=stiffness)
         t1, stiff = (
-            self._propose(state),
+            self._propose(state, node),
             state.stiffness.stiff if state.stiffness else None,
         )
         if state.units is not None:
@@ -238,12 +249,12 @@ class _Loop:
         )
         trial = Trial.of(problem, node, t1, stiff, lookout)
         error, accepted, units = self._judge(problem, state, trial, recall)
-        reached, ys = self._emit(state.stats.reached, trial, accepted, buffers.ys)
+        reached, ys = self._emit(reached, trial, going if clock else accepted, buffers.ys)
         segments, history, shown = buffers.segments, buffers.history, buffers.shown
         if segments is not None:
             row = jnp.where(accepted, i, problem.max_steps + 1)
             segments = put(segments, row, trial.segment)
-        history = history and history.record(i, state.node, trial.decision, ~state.done)
+        history = history and history.record(i, start, trial.decision, going)
         checks: list = []
         if recall is not None:
             memory, tracker, checks = recall.after(trial, accepted)
@@ -272,8 +283,8 @@ class _Loop:
         given: Any = [jnp.maximum(x, smallest_step(t)) for x in limits if x is not None]
         return functools.reduce(jnp.minimum, given) if given else jnp.inf
 
-    def _propose(self, state: _LoopState) -> Scalar:
-        problem, t, controller = self.problem, state.node.t, state.controller
+    def _propose(self, state: _LoopState, node: Node) -> Scalar:
+        problem, t, controller = self.problem, node.t, state.controller
         size = jnp.minimum(controller.size, self._longest(state))
         if problem.equation.diffusion is not None:
             return problem.equation.diffusion.path.next_time(t, size)
@@ -283,7 +294,7 @@ class _Loop:
             short = jnp.maximum(
                 problem.equation.eps**0.25 * controller.size, smallest_step(t)
             )
-            size = jnp.where(problem.next_jump(state.node) == t, short, controller.size)
+            size = jnp.where(problem.next_jump(node) == t, short, controller.size)
             controller = dataclasses.replace(controller, size=size)
         stop = problem.next_stop(t)
         return problem.controller.propose(controller, t, stop, problem.direction)
@@ -365,9 +376,13 @@ class _Loop:
         checks: list,
     ) -> _LoopState:
         old, node = state.stats, select(accepted, trial.node, state.node)
-        restart = problem.restarts(node.t, trial.decision)
+        clock, t = state.clock, node.t
+        if clock is not None:
+            clock = clock.after(problem, trial.node.t, reached)
+            t, reached = clock.t, jnp.where(accepted, reached, old.reached)
+        restart = problem.restarts(t, trial.decision)
         controller = problem.controller.update(
-            state.controller, node.t, trial.segment.t1, error, restart
+            state.controller, t, trial.segment.t1, error, restart
         )
         finished, checks = reached == len(problem.ts), [*checks]
         events, switches, settling = state.events, state.switches, state.settling
@@ -445,6 +460,7 @@ class _Loop:
         done = state.done | finished | (code != Code.success)
         return _LoopState(
             node=node,
+            clock=clock,
             controller=controller,
             stiffness=stiffness,
             units=state.units,

@@ -41,10 +41,11 @@ class Stats(eqx.Module):
 
 class History(eqx.Module):
     """What a derivative needs to retrace the steps. Only a first derivative in reverse
-    mode needs the `tape`."""
+    mode needs the `tape`. A `Clock` has made so many `rows`, even if a step failed."""
 
     decisions: Decision
     tape: Tape | None
+    rows: Count | None = None
 
     @classmethod
     def empty(cls, problem: Problem, node: Node, tape: Tape | None) -> "History":
@@ -56,7 +57,12 @@ class History(eqx.Module):
         solution keeps its history, so all of that is filled."""
         if problem.dense:
             return self
-        return History(only_rows(self.decisions, jnp.maximum(steps, 1)), self.tape)
+        decisions = only_rows(self.decisions, jnp.maximum(self.known(steps), 1))
+        return History(decisions, self.tape, self.rows)
+
+    def known(self, steps: Count) -> Count:
+        """How many decisions may be read, in a solve of so many `steps`."""
+        return steps if self.rows is None else self.rows
 
     def record(self, i: Count, node: Node, decision: Decision, wanted: Flag) -> "History":
         """A rejected step's row is overwritten, or lies beyond the last."""

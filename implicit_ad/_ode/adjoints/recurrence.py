@@ -176,7 +176,7 @@ class Course:
     last: Node | None = None
 
     def decision(self, i: Count) -> Decision:
-        return decision_at(self.history.decisions, i, self.steps)
+        return decision_at(self.history.decisions, i, self.history.known(self.steps))
 
     def covers(self, problem: Problem, i: Count, j: Count) -> Flag:
         """Whether step `i` reaches the time of output `j`."""
