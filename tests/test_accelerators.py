@@ -9,6 +9,7 @@ import pytest
 import scipy.linalg
 
 import implicit_ad as iad
+from implicit_ad._compile import memory
 from implicit_ad._compile.jaxprs import equations
 from implicit_ad._linear import dense
 from implicit_ad._linear.iterations import conjugate_residuals
@@ -74,6 +75,18 @@ def test_a_tpu_gets_full_products_and_no_float64_lu(name):
     text = text_for("tpu", SOLVES[name], np.float64)
     assert not rounded_products(text)
     assert "LuDecomposition" not in text and "callback" not in text
+
+
+@pytest.mark.parametrize(("gigabytes", "at_once"), [(160, True), (16, False)])
+def test_a_batchs_groups_are_sized_by_the_devices_memory(gigabytes, at_once, monkeypatch):
+    monkeypatch.setattr(memory, "_device_bytes", lambda: gigabytes * 2**30)
+    decay, options = lambda t, y, k: -k * y, {"solver": iad.Tsit5(), **QUIET}
+    final = lambda k: iad.odeint(decay, 1.0, [0, 1], k, **options).value[-1]
+    traced = jax.jit(jax.vmap(jax.grad(final))).trace(np.ones(100_000))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    sizes = {int(x) for x in re.findall(r"tensor<(\d+)x16385xf64>", text)}
+    assert (max(sizes) == 100_000) == at_once
+    assert gigabytes / 32 < max(sizes) * 16385 * 8 / 2**30 <= gigabytes / 4
 
 
 def test_a_program_without_x64_has_no_float64():

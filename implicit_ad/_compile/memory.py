@@ -21,6 +21,11 @@ _WHOLE = (
     "implicit_ad_call",
     "implicit_ad_host",
 )
+# A CPU's last cache holds about this much.
+_CACHE_BYTES = 16 * 2**20
+# XLA may hold a loop's carry twice, and the other half is for the rest of the program.
+_DEVICE_SHARE = 1 / 4
+_UNKNOWN_DEVICE_BYTES = 2**30
 _OWN_CGROUPS = pathlib.Path("/proc/self/cgroup")
 _CGROUPS = pathlib.Path("/sys/fs/cgroup")
 
@@ -33,6 +38,14 @@ def working_bytes(jaxpr: Jaxpr) -> int:
     """The most that one of its loops carries, or one of its factorisations makes."""
     whole = (eqn for eqn in equations(jaxpr) if eqn.primitive.name in _WHOLE)
     return max([1, *(nbytes(v.aval for v in eqn.outvars) for eqn in whole)])
+
+
+def group_bytes(cpu: bool) -> int:
+    """The most that the members of a batch which XLA runs together may work on."""
+    if cpu:
+        return _CACHE_BYTES
+    limit = _device_bytes()
+    return int(_DEVICE_SHARE * limit) if limit < math.inf else _UNKNOWN_DEVICE_BYTES
 
 
 def refuse_unless_fits(size: int, batch: int, cpu: bool) -> None:

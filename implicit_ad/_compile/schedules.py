@@ -13,16 +13,13 @@ import numpy as np
 from .. import _native as native
 from .jaxprs import equations
 from .mapping import Levels, batch_shape, grouped, looped, mapped, with_lazy_branches
-from .memory import working_bytes
+from .memory import group_bytes, working_bytes
 from .unstable import Jaxpr, eval_jaxpr, pruned
 
 Function = Callable[[list], list]
 
 # From this many members on, a batch of small solves gains from running them at once.
 MANY = 64
-# The members that XLA runs together work on at most this much: on a CPU, what its
-# last cache holds.
-_GROUP_BYTES = {True: 16 * 2**20, False: 1024 * 2**20}
 # A product with a matrix of more entries gains from being made for many members at once.
 _SHARED_MATRIX = 64 * 64
 # XLA takes longer to dispatch an operation on so few entries than to make them.
@@ -123,7 +120,7 @@ def by_xla(job: Job, schedule: Schedule, inputs: Sequence, cpu: bool) -> Functio
     job = dataclasses.replace(job, jaxpr=pruned(job.jaxpr))
     if cpu and schedule is Schedule.SOLVE and not _shares_work(job, inputs):
         return looped(job.member, job.levels, job.own)
-    most = max(_GROUP_BYTES[cpu] // working_bytes(job.jaxpr), 1)
+    most = max(group_bytes(cpu) // working_bytes(job.jaxpr), 1)
     return grouped(job.at_once(schedule).member, job.levels, job.own, most)
 
 

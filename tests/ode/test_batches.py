@@ -29,7 +29,7 @@ def test_a_hundred_thousand_gradients_plan_little_memory():
 def test_a_batch_that_runs_in_groups_solves_again_for_its_gradients(monkeypatch):
     monkeypatch.setattr(kernels, "ENABLED", False)
     monkeypatch.setattr(schedules, "_shares_work", lambda *_: True)
-    monkeypatch.setattr(schedules, "_GROUP_BYTES", {True: 2**20, False: 2**20})
+    monkeypatch.setattr(schedules, "group_bytes", lambda cpu: 2**20)
     monkeypatch.setattr(calls, "_SPARE_BYTES", 2**20)
     ks, slope = jnp.linspace(2, 9, 22).reshape(2, 11), jax.grad(chain)
     found = jax.jit(jax.vmap(jax.vmap(lambda k: slope(k, solver=iad.Tsit5()))))(ks)
