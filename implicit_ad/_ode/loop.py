@@ -118,9 +118,9 @@ def _integrate(
     ys, segments = jax.tree.map(lambda x: x[:-1], (buffers.ys, buffers.segments))
     tolerance = loop.in_units(state).equation.tolerance
     history = buffers.history
-    if history is not None:
-        history = dataclasses.replace(history, rows=state.clock and state.clock.steps)
-        history = history.up_to(problem, state.stats.steps)
+    if history is not None and state.clock is not None:
+        history = dataclasses.replace(history, rows=state.clock.steps)
+    history = history and history.up_to(problem, state.stats.steps)
     doubts = state.doubts
     stats = dataclasses.replace(state.stats, doubt=doubts.code, crossed=doubts.crossed)
     return Trajectory(ys, state.node, segments, stats, tolerance, None), history
