@@ -1,10 +1,14 @@
 """Every workload, each in a process of its own. The manual quotes the final table.
 
-python benchmarks/all.py
+python benchmarks/all.py [--publish] [WORKLOAD ...]
+
+A workload is a script with its arguments, such as "pde.py bratu". `--publish` writes the
+figures into the manual and the README.
 
 `.ci/device benchmarks` runs those that suit an accelerator.
 """
 
+import argparse
 import json
 import os
 import pathlib
@@ -12,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 
+from publish import publish
 from summary import ROWS
 from timing import print_table
 
@@ -56,7 +61,7 @@ WORKLOADS = [
 ]
 
 
-def main(workloads):
+def main(workloads, publishes):
     failed = []
     with tempfile.NamedTemporaryFile("r") as rows:
         options = {
@@ -70,8 +75,14 @@ def main(workloads):
         if table := [json.loads(row) for row in rows]:
             print("\n## Every race: warm times, with long first calls in brackets\n")
             print_table(table)
+        if publishes:
+            publish([list(row.values()) for row in table])
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":
-    main(WORKLOADS)
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("workloads", nargs="*", default=WORKLOADS)
+    parser.add_argument("--publish", action="store_true")
+    options = parser.parse_args()
+    main(options.workloads, options.publish)

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from comparison import peak_gigabytes
+from summary import record
 from timing import once, print_table, race
 
 import implicit_ad as iad
@@ -96,6 +97,7 @@ def in_each_way(name, solver, steps):
 def show(title, runs):
     print(f"\n{title}\n")
     timings = race(runs, rounds=7)
+    record(title, timings)
     print_table(
         [
             {
@@ -114,16 +116,18 @@ def euler():
         "ours": gradient(solve, 256),
         "ours, forward": gradient(solve, 256, jax.jacfwd),
     }
-    show("256 Euler steps", runs | in_each_way("Euler", diffrax.Euler(), 256))
+    show("1,024 paths of an SDE, 256 Euler steps", runs | in_each_way("Euler", diffrax.Euler(), 256))
 
 
 def accurate():
     steps, default = fewest(ours(iad.SOSRI)), ours(None)
-    runs = {f"ours, {steps} steps of SOSRI": gradient(ours(iad.SOSRI), steps)}
-    runs[f"ours with no settings, error {error(default, 1):.0e}"] = gradient(default, 1)
+    runs = {"ours": gradient(ours(iad.SOSRI), steps)}
+    runs["ours, with no settings"] = gradient(default, 1)
+    print(f"SOSRI takes {steps} steps. The default's error is {error(default, 1):.0e}.")
     solver = diffrax.SlowRK()
     steps = fewest(by_diffrax(solver, diffrax.ForwardMode()), entries=2)
-    show("An error of 1e-3", runs | in_each_way(f"SlowRK, {steps} steps", solver, steps))
+    title = "1,024 paths of an SDE, to an error of 1e-3"
+    show(title, runs | in_each_way(f"SlowRK, {steps} steps", solver, steps))
 
 
 def memory(steps=10**6):

@@ -68,3 +68,21 @@ def test_a_member_that_blows_up_leaves_the_others_as_they_are_alone():
     (_, beside_sound), sound_ends = run(1.0, np.array([0.5, 0.1, -1]))
     np.testing.assert_array_equal(ends[::2], sound_ends[::2])
     np.testing.assert_array_equal(in_starts[::2], beside_sound[::2])
+
+
+def test_fixed_steps_go_on_for_the_others_when_a_member_fails():
+    """The solution is y0 / (1 - y0 t). There are enough members to fill many vectors."""
+    ts, solver = np.linspace(0, 1, 5), iad.Tsit5(dt=1 / 64)
+    starts = np.linspace(-1, 0.5, 600)
+    starts[[0, 301, 302]] = np.nan, 1.7, 3
+
+    def final(y0):
+        sol = iad.odeint(lambda t, y, _: y * y, y0, ts, solver=solver, throw=False)
+        return jnp.where(sol.ok, sol.value[-1], 0), (sol.value, sol.stats["steps"])
+
+    slopes, (values, steps) = jax.jit(jax.vmap(jax.grad(final, has_aux=True)))(starts)
+    lasts = 1 - np.outer(starts, ts)
+    expected = np.where(lasts > 0, starts[:, None] / lasts, np.nan)
+    np.testing.assert_allclose(values, expected, rtol=1e-6)
+    np.testing.assert_allclose(slopes, np.where(starts < 1, lasts[:, -1] ** -2, 0), 1e-8)
+    assert steps[0] == 0 and abs(steps[302] - 64 / 3) < 2 and steps[303] == 64
