@@ -8,12 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from .jaxprs import calling, with_code
 from .trees import replace, when
-from .unstable import Jaxpr, eval_jaxpr
+from .unstable import Jaxpr, ad, eval_jaxpr
 
 Levels = tuple[tuple[bool, ...], ...]
 
@@ -51,7 +50,7 @@ def with_lazy_branches(jaxpr: Jaxpr) -> Jaxpr:
 
 def _lazily(eqn: Any, inputs: list) -> list:
     index, *operands = inputs
-    outputs = [jnp.zeros(v.aval.shape, v.aval.dtype) for v in eqn.outvars]
+    outputs = [ad.instantiate_zeros(ad.Zero(v.aval)) for v in eqn.outvars]
     for k, branch in enumerate(eqn.params["branches"]):
         run = functools.partial(eval_jaxpr, branch.jaxpr, branch.consts, *operands)
         outputs = when(index == k, run, outputs)

@@ -25,8 +25,8 @@ F = TypeVar("F", bound=Callable)
 _COLLECTIVES = "psum", "pmax", "pmin", "ppermute", "all_", "reduce_scatter", "ragged_all_"
 # The fields of events and solvers that hold a user's function, and where `args` is
 # among its arguments.
-_FUNCTIONS = {"condition": 2, "reset": 2, "on_jump": 3, "save": 2, "diffusion": 2}
-_FUNCTIONS |= {"equalities": 1, "inequalities": 1, "preconditioner": 0}
+_IN_TIME = {"condition": 2, "reset": 2, "on_jump": 3, "save": 2, "diffusion": 2}
+_FUNCTIONS = _IN_TIME | {"equalities": 1, "inequalities": 1, "preconditioner": 0}
 _FUNCTIONS |= {"conditions": 2, "guess": 0}
 
 
@@ -97,6 +97,7 @@ def _find_boundary(inputs: dict[str, Any], time: bool) -> Boundary | None:
     outputs = [v.aval for v in traced.program.jaxpr.outvars]
     if mesh.manual_axes:
         others = [v for k, v in list(inputs.items())[1:] if k != "args"]
+        outputs += _results_in_time(inputs, y0) if time else []
         return _manual(traced, outputs, others, mesh)
     mesh = _mesh_of((inputs, traced.consts))
     if mesh.empty or not mesh.explicit_axes:
@@ -109,6 +110,20 @@ def _find_boundary(inputs: dict[str, Any], time: bool) -> Boundary | None:
     types = [*like, *(v.aval for v in [*traced.program.jaxpr.invars, *variables])]
     whole = not any(any(x.sharding.spec) for x in types if hasattr(x, "sharding"))
     return Explicit(mesh, tuple(split), whole)
+
+
+def _results_in_time(inputs: dict[str, Any], y0: PyTree) -> list:
+    """The types that a dose, an event, the noise and `save` give. Any of them may be all
+    that differs between the devices."""
+    found = jax.tree.leaves_with_path(inputs, _holds_function, is_leaf_takes_path=True)
+    types, at = [], (jnp.zeros(()), y0, inputs.get("args"))
+    for path, fn in found:
+        if _holds_function(path, fn) and _name(path) in _IN_TIME:
+            lead = (jnp.int32(0),) * (_name(path) == "on_jump")
+            with quiet(True):
+                traced = trace(lambda p: p[0](*p[1:]), (fn, *lead, *at))
+            types += [v.aval for v in traced.program.jaxpr.outvars]
+    return types
 
 
 def _at_both_ends(conditions: Callable, _: Array, y: PyTree, args: PyTree) -> PyTree:

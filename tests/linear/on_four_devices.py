@@ -75,6 +75,18 @@ def decay_case():
     return p, (y, -2 * y**2, -(p * y**2).sum())
 
 
+def dosed(p, s):
+    """Only the dose differs between the members."""
+    field, dose = lambda t, y, p: -s * y, lambda i, t, y, p: y + p
+    options = {"jumps": [0.5], "on_jump": dose, "solver": iad.Tsit5(), "throw": False}
+    return iad.odeint(field, jnp.zeros(2), [0, 1], p, **options).value[-1]
+
+
+def dosed_case():
+    p = np.linspace(1, 3, 16).reshape(8, 2)
+    return p, (p / np.e, np.full_like(p, 1 / np.e), -p.sum() / (2 * np.e))
+
+
 def run_batch(member, case, kind):
     p, exact = case()
     mesh = make_mesh(kind or AxisType.Auto)
@@ -186,6 +198,7 @@ CHECKS = {
     "fixed-point-manual": (run_ring, None, as_fixed_point),
     "preconditioned-manual": (run_ring, None, as_preconditioned_root),
     "ode-manual": (run_ring, None, as_long_integration),
+    "doses-manual": (run_batch, dosed, dosed_case, None),
     "minimum-manual": (run_minimum,),
 }
 
