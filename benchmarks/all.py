@@ -53,6 +53,7 @@ WORKLOADS = [
     "torch_training.py memory",
     "long_gradient.py",
     "growth.py",
+    "dispatches.py",
     "thresholds.py",
     "first_call.py",
     "multistart.py",

@@ -116,7 +116,10 @@ def euler():
         "ours": gradient(solve, 256),
         "ours, forward": gradient(solve, 256, jax.jacfwd),
     }
-    show("1,024 paths of an SDE, 256 Euler steps", runs | in_each_way("Euler", diffrax.Euler(), 256))
+    show(
+        "1,024 paths of an SDE, 256 Euler steps",
+        runs | in_each_way("Euler", diffrax.Euler(), 256),
+    )
 
 
 def accurate():
