@@ -6,6 +6,7 @@ import tempfile
 import jax
 import pytest
 
+from implicit_ad._compile.interpreter import on_a_long_stack
 from tests.scripts import GC_THRESHOLDS
 
 jax.config.update("jax_enable_x64", True)
@@ -43,20 +44,8 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(counts[length]))
 
 
-def _on_a_long_stack(run):
-    """Python maps its stack 16 kB at a time, and unmaps each piece as soon as it is left.
-
-    Tracing crosses those boundaries all the time. A frame that claims 512 kB is given a
-    piece twice that size, whose rest serves all the calls beneath it.
-    """
-    return run()
-
-
-_on_a_long_stack.__code__ = _on_a_long_stack.__code__.replace(co_stacksize=2**16)
-
-
 def pytest_itemcollected(item):
-    item.runtest = functools.partial(_on_a_long_stack, item.runtest)
+    item.runtest = functools.partial(on_a_long_stack, item.runtest)
 
 
 def pytest_collection_finish():

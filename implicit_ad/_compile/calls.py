@@ -21,6 +21,7 @@ from jaxtyping import Array, PyTree
 from .. import _native as native
 from .context import spanned
 from .convolutions import has_convolution, with_fast_convolutions
+from .interpreter import builds_programs
 from .jaxprs import fingerprint
 from .kernels import has_kernels, lower_plainly, lower_with_kernels
 from .mapping import Levels, batch_shape, mapped
@@ -194,6 +195,7 @@ def _batch(inputs: Sequence, axes: Sequence, **params: Any) -> tuple:
     return outputs, [0] * kept + [None] * len(spare)
 
 
+@builds_programs
 def _jvp(primals: Sequence, tangents: Sequence, **params: Any) -> tuple:
     def push(primals: list, tangents: list) -> tuple[list, list]:
         outputs, dots = partial_jvp(_job(**params).member, primals, tangents)

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 from .. import _native as native
+from .interpreter import builds_programs
 from .jaxprs import with_code
 from .memory import nbytes, refuse_unless_fits
 from .unstable import Jaxpr, Literal, eval_jaxpr, mlir, on_one_cpu
@@ -38,10 +39,12 @@ def has_kernels(ctx: Any) -> bool:
     return ENABLED and on_one_cpu(ctx)
 
 
+@builds_programs
 def lower_plainly(ctx: Any, operands: Sequence, fn: Function) -> Any:
     return mlir.lower_fun(lambda *xs: fn(list(xs)), multiple_results=True)(ctx, *operands)
 
 
+@builds_programs
 def lower_with_kernels(
     ctx: Any,
     operands: Sequence,

@@ -14,6 +14,7 @@ from jaxtyping import Array, PyTree
 
 from .context import full_precision, quiet, spanned
 from .devices import Boundary, Explicit, Manual, retype
+from .interpreter import builds_programs
 from .jaxprs import equations
 from .mesh_rewriting import run_plain, without_sums
 from .tracing import Traced, is_staging, trace
@@ -40,6 +41,7 @@ def on_any_mesh(*, time: bool = False, objective: bool = False) -> Callable[[F],
     def decorate(solve: Callable) -> Any:
         signature = inspect.signature(solve)
 
+        @builds_programs
         @functools.wraps(solve)
         def wrapper(*positional: Any, **keywords: Any) -> Any:
             with full_precision():

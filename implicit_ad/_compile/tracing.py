@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .context import full_precision
+from .interpreter import builds_programs
 from .jaxprs import by_value, fingerprint
 from .unstable import Jaxpr, Literal, Tracer, Var, eval_jaxpr, with_inputs
 
@@ -64,6 +65,7 @@ class Traced(eqx.Module):
         return self
 
 
+@builds_programs
 def trace(fn: Callable, params: PyTree, *inputs: Any) -> Traced:
     """Trace `fn(params, *inputs)` once, as a function of the arrays `inputs`.
 
