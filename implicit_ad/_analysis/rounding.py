@@ -7,6 +7,7 @@ a loop or a deep network. So each error gets a random sign, and forward mode car
 The result is a sample that has the size and the correlations of the true error.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -17,8 +18,11 @@ from jaxtyping import Array
 
 from .._compile.devices import reshard
 from .._compile.jaxprs import as_function, equations, interpret, scan_counts
+from .._compile.mapping import batch_shape
 from .._compile.trees import is_inexact
 from .._compile.unstable import ad, primitive
+from .formulas.call import Call, formulas_p
+from .formulas.errors import Errors
 
 # `random(like, stream)` gives numbers of about one, of either sign, shaped as `like`.
 Random = Callable[[Array, int], Array]
@@ -76,6 +80,8 @@ class _Errors:
             return self._inline(eqn.params[_CALLS[name]], operands, signs)
         if name in ("cond", "scan", "while"):
             return getattr(self, f"_{name}")(eqn, operands)
+        if eqn.primitive is formulas_p and eqn.outvars[0].aval.dtype.kind == "f":
+            return self._formulas(eqn.params["call"], operands, signs)
         results = as_function(eqn)(operands)
         if name in _EXACT.split() or _widens(eqn):
             return results
@@ -92,6 +98,18 @@ class _Errors:
             return _rounded_p.bind(x, _magnitude(eqn, operands, x), error)
 
         return list(map(marked, results))
+
+    def _formulas(self, call: Call, operands: list, signs: Callable) -> list:
+        self._count += 1
+        dtype, batch = operands[0].dtype, batch_shape(operands, call.levels)
+        relative = signs((*batch, _FACTORS), dtype, self._count % _FACTORS)
+        marked = dataclasses.replace(
+            call,
+            inputs=(*call.inputs, (_FACTORS,)),
+            batched=(*call.batched, (True,) * len(batch)),
+            errors=Errors(_FACTORS, *_least_sizes(dtype)),
+        )
+        return marked.bind([*operands, relative])
 
     def _pattern(self, shape: tuple, dtype: Any, stream: int) -> Array:
         return self._random(jnp.zeros(shape, dtype), stream)
@@ -154,16 +172,18 @@ def _magnitude(eqn: Any, operands: list, result: Array) -> Array:
         return as_function(eqn)(sizes)[0]
     if eqn.primitive.name not in (*_NEVER_ZERO, *_POWERS):
         return result
-    limits, result = jnp.finfo(result.dtype), jax.lax.stop_gradient(result)
+    result = jax.lax.stop_gradient(result)
+    power, exponential = _least_sizes(result.dtype)
     if eqn.primitive.name in _POWERS:
-        underflowed, least = (
-            (result == 0) & (operands[0] != 0),
-            4 * limits.tiny / limits.eps,
-        )
-    else:
-        # This error must survive a product without underflowing too.
-        underflowed, least = result == 0, limits.tiny / limits.eps**2
-    return jnp.where(underflowed, float(least), result)
+        return jnp.where((result == 0) & (operands[0] != 0), power, result)
+    return jnp.where(result == 0, exponential, result)
+
+
+def _least_sizes(dtype: Any) -> tuple[float, float]:
+    """What the errors of a power and of an exponential are relative to, once they have
+    underflowed. The second must survive a product without underflowing too."""
+    limits = jnp.finfo(dtype)
+    return float(4 * limits.tiny / limits.eps), float(limits.tiny / limits.eps**2)
 
 
 def _rounded_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Any]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from .._analysis.formulas.reading import with_formulas
 from .._compile.context import quiet
 from .._compile.tracing import Traced, trace
 from .._compile.trees import is_tracer
@@ -36,7 +37,8 @@ def flatten(
         y0 = promote(as_arrays(y0, "y0"), output, to_complex=not kind.minimises)
         layout = Layout.of(y0)
         y = layout.flatten(y0)
-        return with_forward_mode(trace(flat_fn, (fn, args), y).pinned()), y, layout
+        traced = with_forward_mode(trace(flat_fn, (fn, args), y).pinned())
+    return with_formulas(traced), y, layout
 
 
 def smoothing_of(smoothing: Any, y: Vector) -> Scalar | None:

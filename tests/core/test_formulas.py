@@ -73,6 +73,25 @@ def test_values_and_two_derivatives_agree_with_jax(fn):
         np.testing.assert_allclose(found, expected, rtol=1e-12, atol=1e-13)
 
 
+@pytest.mark.parametrize(
+    "order",
+    [range(16), range(15, -1, -1), range(2, 16), [*range(15), 0]],
+    ids=["whole", "reversed", "part", "repeated"],
+)
+@pytest.mark.parametrize("width", [1, 2])
+def test_an_array_that_is_cut_up_and_joined_keeps_its_order(order, width):
+    def fn(_, x):
+        pieces = jnp.split(jnp.sin(x), 16)
+        return jnp.concatenate([pieces[i] for i in order])
+
+    x = np.arange(16.0 * width)
+    joined = with_formulas(trace(fn, None, x))
+    expected = np.sin(x).reshape(16, width)[list(order)].ravel()
+    np.testing.assert_allclose(joined(x), expected)
+    names = {e.primitive.name for e in equations(jax.make_jaxpr(joined)(x))}
+    assert (names == {"jit", "sin"}) == (order == range(16))
+
+
 def test_the_branch_that_is_not_taken_leaves_no_nan_in_a_tangent():
     fn = gathered(
         lambda x: arithmetic(x).at[0].set(jnp.where(x[2] > 0, jnp.log(x[2]), 0))

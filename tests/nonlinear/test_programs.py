@@ -9,6 +9,7 @@ import pytest
 
 import implicit_ad as iad
 from implicit_ad._compile.context import portable
+from implicit_ad._compile.jaxprs import equations
 from tests.nonlinear.cubic import POSED, SOLVERS, as_kind
 
 STAGED = SOLVERS | {
@@ -91,3 +92,18 @@ def test_a_program_holds_few_copies_of_fn(solve, n):
     assert 0 < copies[0] <= COPIES[solve, n][0] and copies[1] <= COPIES[solve, n][1], (
         copies
     )
+
+
+@pytest.mark.parametrize("stacks", [True, False])
+def test_the_program_of_a_root_does_not_grow_with_its_leaves(stacks):
+    def fn(y, p):
+        if stacks:
+            return list(jnp.stack(y) ** 3 + jnp.roll(jnp.stack(y), 1) - p)
+        return [x**3 + y[i - 1] - p for i, x in enumerate(y)]
+
+    def length(n):
+        loss = lambda p: iad.root_find(fn, [1.0] * n, p).value[0]
+        return len(equations(jax.make_jaxpr(jax.grad(loss))(2.0)))
+
+    # Only the guess and the answer are taken apart.
+    assert length(60) - length(40) < 20 * 10

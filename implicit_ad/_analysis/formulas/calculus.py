@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 
+from .errors import Errors
 from .graph import OPERATIONS, Builder, Graph
 
 # For each node, the derivative's place under the name of each direction that moves it.
@@ -21,6 +22,7 @@ def _extreme(f: Builder, out: int, a: int, b: int) -> tuple[int, int]:
     return share(a, b), share(b, a)
 
 
+_EXACT = "abs", "max", "min", "neg"
 _over = lambda f, a: f("div", f.one, a)
 _PARTIALS: dict[str, Callable[..., Sequence[int]]] = {
     "add": lambda f, out, a, b: (f.one, f.one),
@@ -61,8 +63,16 @@ def _add_term(f: Builder, total: int, factor: int, x: int) -> int:
     return f("neg", term) if sign == "sub" and total == f.zero else f(sign, total, term)
 
 
-def slopes(f: Builder, outputs: Sequence[int], seeds: Slopes) -> list[dict[int, int]]:
-    """Forward mode in many directions at once, each kept only where it is not zero."""
+def slopes(
+    f: Builder,
+    outputs: Sequence[int],
+    seeds: Slopes,
+    error: Callable[[int], int] | None = None,
+) -> list[dict[int, int]]:
+    """Forward mode in many directions at once, each kept only where it is not zero.
+
+    Each node that moves and rounds adds its own `error(place)`, if that is given.
+    """
     found = dict(seeds)
     for place in f.needed(outputs):
         name, *operands = f.nodes[place]
@@ -80,17 +90,22 @@ def slopes(f: Builder, outputs: Sequence[int], seeds: Slopes) -> list[dict[int, 
                     new[key] = _add_term(f, new.get(key, f.zero), factor, slope)
             common = _common_factor(f, name, operands)
             new.update({key: f("mul", common, slope) for key, slope in new.items()})
+            if error is not None and name not in _EXACT:
+                new.update({key: f("add", x, error(place)) for key, x in new.items()})
     return [found.get(place, {}) for place in outputs]
 
 
 @functools.lru_cache(maxsize=256)
-def tangent(graph: Graph, count: int, moving: tuple[int, ...]) -> Graph:
+def tangent(
+    graph: Graph, count: int, moving: tuple[int, ...], errors: Errors | None = None
+) -> Graph:
     """Its inputs are the `count` of `graph`, and then the tangents of those `moving`."""
     f = Builder()
     inputs = [f.input(i) for i in range(count + len(moving))]
     places = f.insert(graph, inputs)
     seeds = {inputs[i]: {0: dot} for i, dot in zip(moving, inputs[count:], strict=True)}
-    found = slopes(f, [places[i] for i in graph.outputs], seeds)
+    error = errors.of_nodes(f, inputs[:count]) if errors else None
+    found = slopes(f, [places[i] for i in graph.outputs], seeds, error)
     return f.graph([slope.get(0, f.zero) for slope in found])
 
 

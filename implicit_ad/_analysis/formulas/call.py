@@ -18,6 +18,7 @@ from ..._compile.mapping import Levels, batch_shape
 from ..._compile.trees import replace
 from ..._compile.unstable import ShapedArray, ad, lowering_target, mlir, primitive
 from . import calculus, code
+from .errors import Errors
 from .graph import Graph, in_real_parts
 
 Shape = tuple[int, ...]
@@ -29,12 +30,16 @@ _THREADED = 500_000
 @dataclasses.dataclass(frozen=True)
 class Call:
     """A graph whose inputs and outputs are the entries of arrays of these shapes. Each
-    input is `batched` or not by each `vmap`, outermost first. Those axes lead."""
+    input is `batched` or not by each `vmap`, outermost first. Those axes lead.
+
+    With `errors`, its tangent includes the rounding error of each node.
+    """
 
     graph: Graph
     inputs: tuple[Shape, ...]
     outputs: tuple[Shape, ...]
     batched: tuple[tuple[bool, ...], ...]
+    errors: Errors | None = None
 
     def __repr__(self) -> str:
         return repr(self.graph)
@@ -108,7 +113,8 @@ def _abstract(*arrays: Any, call: Call) -> list[ShapedArray]:
 def _jvp(primals: Sequence, tangents: Sequence, *, call: Call) -> tuple[list, list]:
     moving = [i for i, t in enumerate(tangents) if type(t) is not ad.Zero]
     extended = lambda xs: (*xs, *(xs[i] for i in moving))
-    graph = calculus.tangent(call.graph, call.count, _entries(call.inputs, moving))
+    entries = _entries(call.inputs, moving)
+    graph = calculus.tangent(call.graph, call.count, entries, call.errors)
     # An output that does not move must be known not to, as after `stop_gradient`.
     moves = lambda k: graph.nodes[graph.outputs[k]] != ("number", "0.0")
     outputs = range(len(call.outputs))

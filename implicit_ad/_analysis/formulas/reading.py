@@ -43,6 +43,7 @@ _MOVES: dict[str, Any] = {
     "slice": lambda p, x: [_sliced(x, **p)],
     "broadcast_in_dim": lambda p, x: [_broadcast(x, **p)],
 }
+_JOINS = "concatenate", "stack"
 _INDEXING = "dynamic_slice", "dynamic_update_slice", "gather", "scatter", "scatter-add"
 
 
@@ -55,7 +56,8 @@ def with_formulas(fn: Traced) -> Traced:
 
 def _run(jaxpr: Any, *inputs: Array) -> list[Array]:
     reader = _Reader(jaxpr)
-    if sum(node[0] in OPERATIONS for node in reader.f.nodes) >= _MIN_OPERATIONS:
+    operations = sum(node[0] in OPERATIONS for node in reader.f.nodes)
+    if operations >= _MIN_OPERATIONS or reader.joins_many:
         return reader.run(inputs, reader.outputs)
     return eval_jaxpr(jaxpr, (), *inputs)
 
@@ -115,6 +117,8 @@ class _Reader:
         self.dtype: Any = next((v.aval.dtype for v in jaxpr.outvars), None)
         self.inputs = [_Value(v.aval) for v in (*jaxpr.constvars, *jaxpr.invars)]
         self._last_effect = 0
+        # Whether it puts an array together from many pieces, as from a pytree's leaves.
+        self.joins_many = False
         bare = with_inputs(jaxpr, [*jaxpr.constvars, *jaxpr.invars], jaxpr.eqns)
         self.outputs = self._call(bare, self.inputs)
 
@@ -128,8 +132,12 @@ class _Reader:
         avals, stage = [v.aval for v in eqn.outvars], max([0, *(x.stage for x in inputs)])
         computed, places = any(x.computed for x in inputs), None
         if avals and all(map(self._holds, avals)):
+            joins = eqn.primitive.name in _JOINS and len(inputs) >= _MIN_OPERATIONS
+            self.joins_many |= joins
+            if joins and (whole := self._rejoined(eqn, inputs)) is not None:
+                return [whole]
             places = self._arithmetic(eqn, inputs)
-            if places is None and computed:
+            if places is None and (computed or (joins and avals[0].size == len(inputs))):
                 places = self._assembled(eqn, inputs)
         if places is not None:
             pairs = zip(avals, map(np.asarray, places), strict=True)
@@ -207,6 +215,16 @@ class _Reader:
         return (
             moved if moved and max([0, *map(passing, others)]) <= _MAX_PASSING else None
         )
+
+    def _rejoined(self, eqn: Any, pieces: list[_Value]) -> _Value | None:
+        """The array that was cut into `pieces`, if `eqn` only puts it back together."""
+        if (moved := self._moved(eqn, pieces)) is None:
+            return None
+        name, *key = self.f.nodes[moved[0].flat[0]]
+        whole = key[0][0] if name == "input" else None
+        if whole is None or whole.aval.dtype != eqn.outvars[0].aval.dtype:
+            return None
+        return whole if np.array_equal(whole.places, moved[0]) else None
 
     def _moved(self, eqn: Any, inputs: list[_Value]) -> list | None:
         name = eqn.primitive.name
