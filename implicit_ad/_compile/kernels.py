@@ -15,7 +15,7 @@ from .. import _native as native
 from .interpreter import builds_programs
 from .jaxprs import with_code
 from .memory import nbytes, refuse_unless_fits
-from .unstable import Jaxpr, Literal, eval_jaxpr, mlir, on_one_cpu
+from .unstable import Jaxpr, Literal, Var, eval_jaxpr, mlir, on_one_cpu
 
 Function = Callable[[list], list]
 
@@ -81,12 +81,32 @@ def _in_kernels(jaxpr: Jaxpr, in_loop: bool) -> Jaxpr:
         inside = lambda inner: _in_kernels(inner, in_loop or name in ("scan", "while"))
         return with_code(eqn, inside) if name in _ENTERED.split() else eqn
 
+    jaxpr = jaxpr.replace(eqns=[part for eqn in jaxpr.eqns for part in _parts(eqn)])
     blocks = {id(eqn): _block(eqn, in_loop) for eqn in jaxpr.eqns}
     eqns, wanted = list[Any](), {id(v) for v in jaxpr.outvars}
     for i, stage in sorted(_stages(jaxpr, blocks).items(), reverse=True):
         eqns[:0] = map(entered, stage) if i % 2 else _as_kernel(stage, blocks, wanted)
         wanted |= {id(v) for eqn in stage for v in eqn.invars}
     return jaxpr.replace(eqns=eqns)
+
+
+def _parts(eqn: Any) -> list:
+    """XLA follows LAPACK's LU with a loop that turns its pivots into a permutation, at
+    six dispatches a row. As an equation of its own, that loop goes into a kernel."""
+    if eqn.primitive.name != "lu" or _block(eqn, False) is not None:
+        return [eqn]
+    factors, pivots, order = eqn.outvars
+    # The pivots may have been dropped, and then have no variable to be read by.
+    pivots = pivots if type(pivots) is Var else Var(pivots.aval)
+    return [
+        eqn.replace(outvars=[factors, pivots, Var(order.aval)]),
+        eqn.replace(
+            primitive=jax.lax.linalg.lu_pivots_to_permutation_p,
+            params={"permutation_size": order.aval.shape[-1]},
+            invars=[pivots],
+            outvars=[order],
+        ),
+    ]
 
 
 def _block(eqn: Any, in_loop: bool) -> native.Block | None:
