@@ -13,7 +13,15 @@ from jaxtyping import Array, PyTree
 from .context import full_precision
 from .interpreter import builds_programs
 from .jaxprs import by_value, fingerprint
-from .unstable import Jaxpr, Literal, Tracer, Var, eval_jaxpr, with_inputs
+from .unstable import (
+    Jaxpr,
+    Literal,
+    Tracer,
+    Var,
+    eval_jaxpr,
+    stop_gradient_p,
+    with_inputs,
+)
 
 _MAX_LIFTED = 64
 
@@ -99,7 +107,8 @@ def trace(fn: Callable, params: PyTree, *inputs: Any) -> Traced:
 
 def is_staging() -> bool:
     """Whether operations are going into a program, as under jit, instead of running."""
-    return isinstance(jax.lax.neg(np.float32(0)), Tracer)
+    # Any other operation would have to be compiled in order to run.
+    return isinstance(stop_gradient_p.bind(np.float32(0)), Tracer)
 
 
 def _lift_numbers(eqns: list) -> tuple[list, list]:

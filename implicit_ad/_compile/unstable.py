@@ -9,7 +9,7 @@ import jax
 from equinox.internal import unvmap_any, unvmap_max
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var
-from jax.extend.core.primitives import convert_element_type_p
+from jax.extend.core.primitives import convert_element_type_p, stop_gradient_p
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 

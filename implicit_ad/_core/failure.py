@@ -44,7 +44,7 @@ class OnFailure(enum.Enum):
 def raise_on(code: Int[Array, ""], tree: PyTree, texts: Messages = _PLAIN) -> PyTree:
     """`tree`, or an error with the message of `code` unless that is success."""
     if not is_tracer(code):
-        if code != Code.success:
+        if int(code) != Code.success:
             raise eqx.EquinoxRuntimeError(texts[int(code)])
         return tree
     # Tangents and cotangents go through `passed` as well, so that the check survives

@@ -62,7 +62,8 @@ class Layout:
     def flatten(self, tree: PyTree) -> Vector:
         parts = []
         for leaf, dtype in zip(jax.tree.leaves(tree), self.dtypes, strict=True):
-            leaf = jnp.ravel(jnp.asarray(leaf))
+            # Unlike `ravel`, this compiles nothing for a vector outside jit.
+            leaf = jnp.asarray(leaf).reshape(-1)
             parts += [leaf.real, leaf.imag] if dtype.kind == "c" else [leaf]
         parts = [part.astype(self.dtype) for part in parts]
         return parts[0] if len(parts) == 1 else jnp.concatenate(parts)

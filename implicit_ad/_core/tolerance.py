@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._compile.context import tightening
-from .._compile.trees import is_tracer
+from .._compile.trees import is_tracer, stop_gradient
 from .layout import Layout
 from .vectors import Flag, Scalar, Vector
 
@@ -35,20 +35,23 @@ class Tolerance(eqx.Module):
         atol: Any
         rtol, atol = defaults[layout.precision]
         given = getattr(solver, "rtol", None), getattr(solver, "atol", None)
+        # Outside jit, JAX would compile each of these operations on its own.
+        on_device = any(isinstance(x, jax.Array) for x in jax.tree.leaves(given))
+        xp: Any = jnp if on_device else np
         if given[0] is not None:
             if jnp.ndim(given[0]):
                 raise ValueError("`rtol` must be a scalar; only `atol` may be like `y0`.")
             # A tight rtol would mean little beside the default atol.
-            rtol, atol = given[0], jnp.minimum(atol, given[0] * (atol / rtol) + 1e-30)
+            rtol, atol = given[0], xp.minimum(atol, given[0] * (atol / rtol) + 1e-30)
         if given[1] is not None:
             scalar = eqx.is_array_like(given[1]) and jnp.ndim(given[1]) == 0
             atol = given[1] if scalar else layout.spread(given[1], "atol")
+            xp = xp if scalar else jnp
         rtol, atol = tightened(rtol, atol, layout)
-        cast = lambda x: jax.lax.stop_gradient(jnp.asarray(x, layout.dtype))
-        valid = (cast(rtol) >= 0) & jnp.all(cast(atol) >= 0)
-        floor = _MIN_RTOL_IN_EPS * layout.eps
-        ceiling = cast(atol) if given[1] is None else None
-        return cls(jnp.maximum(cast(rtol), floor), cast(atol), valid, ceiling)
+        rtol, atol = (stop_gradient(xp.asarray(x, layout.dtype)) for x in (rtol, atol))
+        valid = (rtol >= 0) & xp.all(atol >= 0)
+        rtol = xp.maximum(rtol, xp.asarray(_MIN_RTOL_IN_EPS * layout.eps, layout.dtype))
+        return cls(rtol, atol, valid, atol if given[1] is None else None)
 
     def scale(self, y: Vector) -> Vector:
         """The error allowed in each entry of `y`. It is never zero."""

@@ -98,10 +98,8 @@ class Accuracy(eqx.Module):
         cls, solver: Any, layout: Layout, y0: Vector, rtols: dict, samples: Samples | None
     ) -> "Accuracy":
         tolerance = Tolerance.of(solver, layout, {k: (x, 0.0) for k, x in rtols.items()})
-        y0, (largest,) = jax.lax.stop_gradient(y0), maxima(y0)
         zero = solver._zero if solver.atol is None else None
-        own = largest if samples is None else samples.largest(y0)
-        guess = _magnitude(y0, own, layout, samples)
+        guess, largest = _sizes(jax.lax.stop_gradient(y0), layout, samples)
         return cls(tolerance, guess, largest, layout, zero, samples)
 
     @property
@@ -163,6 +161,14 @@ class Accuracy(eqx.Module):
             eps=eps,
             noise_level=self.noise_level,
         )
+
+
+@eqx.filter_jit
+def _sizes(y0: Vector, layout: Layout, samples: Samples | None) -> tuple[Vector, Scalar]:
+    """The magnitude of each entry of a guess, and the largest."""
+    (largest,) = maxima(y0)
+    own = largest if samples is None else samples.largest(y0)
+    return _magnitude(y0, own, layout, samples), largest
 
 
 def _magnitude(

@@ -1,8 +1,11 @@
 """Eager calls share compiled solves exactly when they compute the same thing."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import implicit_ad as iad
 from implicit_ad._compile.tracing import trace
@@ -33,3 +36,21 @@ def test_a_changed_variable_is_seen_by_the_same_function():
     fn = lambda x, _: x - held["p"]
     for held["p"] in (1.0, 2.0):
         np.testing.assert_allclose(iad.root_find(fn, 0.0).value, held["p"])
+
+
+@pytest.mark.parametrize("threshold", [0, 700])
+def test_a_trace_leaves_the_collector_as_it_was_even_if_it_fails(threshold):
+    usual, seen = gc.get_threshold(), []
+
+    def fails(x):
+        seen.append(gc.get_threshold()[0])
+        raise KeyError
+
+    gc.set_threshold(threshold, 9, 8)
+    try:
+        with pytest.raises(KeyError):
+            program(fails)
+        assert gc.get_threshold() == (threshold, 9, 8)
+    finally:
+        gc.set_threshold(*usual)
+    assert seen[0] > threshold if threshold else seen[0] == 0
