@@ -48,10 +48,9 @@ class Machine:
 
     def compile(self, text: str) -> bytes:
         """A module's object file. A context keeps its constants, so each has its own."""
-        level = 2 if text.count("\n") <= _MAX_OPTIMISED else 0
+        target = _compiler(self, 2 if text.count("\n") <= _MAX_OPTIMISED else 0)
         with (
             llvm().create_context() as context,
-            self._target(level) as target,
             llvm().parse_assembly(text, context) as module,
         ):
             module.triple, module.data_layout = target.triple, str(target.target_data)
@@ -62,10 +61,19 @@ class Machine:
         """An engine with `get_function_address`. The code lives as long as it does."""
         module = llvm().parse_assembly("")
         engine = llvm().create_mcjit_compiler(module, self._target())
+        # It must start with a module, and would take longer to compile even an empty one
+        # than to load the objects.
+        engine.remove_module(module)
         for code in objects:
             engine.add_object_file(llvm().ObjectFileRef.from_data(code))
         engine.finalize_object()
         return engine
+
+
+@functools.cache
+def _compiler(machine: Machine, level: int) -> Any:
+    """Its first module sets up its tables, which is a third of a short one's time."""
+    return machine._target(level)
 
 
 @functools.cache

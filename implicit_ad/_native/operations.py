@@ -182,6 +182,9 @@ def _bitwise(name: str) -> Callable[[Scalar, Scalar], Scalar]:
 
 
 def _shift(instruction: str, x: Scalar, y: Scalar) -> Scalar:
+    # The hashes behind a solver's probes are mostly of constants.
+    if instruction == "lshr" and _known(x, y) and min(x.value, y.value) >= 0:
+        return x.like(x.value >> y.value)
     inside = y.bits_as(f"u{_bits(y)}") < _bits(x)
     shifted = _binary(instruction, x, inside.choose(y, _bits(x) - 1))
     return shifted if instruction == "ashr" else inside.choose(shifted, 0)
