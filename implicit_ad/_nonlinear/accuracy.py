@@ -17,7 +17,7 @@ _NOISE = {"float64": 1e-5, "float32": 3e-3}
 # against the largest of them, until an equation shows that they are unlike.
 _MAX_ENTRYWISE = 256
 # A solver takes an entry for zero only this far below the precision of its guess.
-_ZERO = 1e-15
+ZERO = 1e-15
 # A solution of lower multiplicity than this lies within as many Newton corrections.
 REACH = 16
 
@@ -115,8 +115,8 @@ class Accuracy(eqx.Module):
 
     @property
     def has_fields(self) -> bool:
-        """Whether some entries share a tolerance."""
-        return self.zero is not None and max(self.layout.sizes) > _MAX_ENTRYWISE
+        """Whether some entries are solved for on one scale."""
+        return max(self.layout.sizes) > _MAX_ENTRYWISE
 
     def at(self, y: Vector, entrywise: Any = False) -> Scale:
         """If `entrywise`, even a field's entries stop by their own sizes."""
@@ -139,7 +139,7 @@ class Accuracy(eqx.Module):
         size = jnp.where(size == 0, 1, size)
         stop = accept = each = self.tolerance.scale(y)
         if self.zero is not None:
-            floor = _ZERO * jnp.minimum(reference, 1)
+            floor = ZERO * jnp.minimum(reference, 1)
             each, stop = (self.tolerance.scale(x + floor) for x in (own, shared))
             stop = jnp.where(entrywise, each, stop) if self.has_fields else stop
             accept = self.tolerance.scale(shared + self.zero * reference)
@@ -149,7 +149,7 @@ class Accuracy(eqx.Module):
         noise = accept + self.noise_level * size + jnp.where(sizeless, rounding, 0)
         own = jnp.where(own <= REACH * (accept if self.zero == 1 else each), size, own)
         unit = own
-        if max(self.layout.sizes) > _MAX_ENTRYWISE:
+        if self.has_fields:
             unit = jnp.where(entrywise, own, jnp.maximum(own, shared))
         return Scale(
             size=size,

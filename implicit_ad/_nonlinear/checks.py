@@ -21,10 +21,8 @@ from .evaluation import Evaluator, Request
 from .problem import restrict
 from .quadratic import Spectral
 from .saddles import curving_down, descend
+from .small_entries import finish
 from .verify import Verdict, verify
-
-# The largest of many equations' residuals exceeds the tolerance by up to this factor.
-_UNEVEN = 100
 
 
 class Offer(NamedTuple):
@@ -73,9 +71,10 @@ class Check:
         return cls(evaluator, offer, model, scale)
 
     def judge(
-        self, solver: Any, start: Vector, stalled: Flag, settled: Flag
+        self, solver: Any, start: Vector, stalled: Flag, settled: Flag, spent: Flag
     ) -> Judgement:
-        """If it is `settled`, each entry has met its own tolerance or never will."""
+        """If it is `settled`, the solver has aimed at each entry's own tolerance. If
+        it is `spent`, it has no steps left."""
         problem, offer = self.evaluator.problem, self.offer
         point = Point(offer.y, offer.merit, self._restricted(offer.residual))
         jacobian, correction = self._true_hessian(), offer.correction
@@ -95,20 +94,28 @@ class Check:
             inexact=self._inexact,
             minimises=problem.minimises,
         )
-        verdict = verify(claim)
-        verdict = self._still_held(verdict)
-        ok, uneven, lower = verdict.ok, jnp.array(False), offer.y
+        verdict, uneven, lower = verify(claim), jnp.array(False), offer.y
         if problem.accuracy.has_fields:
-            rows = claim.jacobian.row_norms(self.scale.own_size)
-            allowed = _UNEVEN * (
-                problem.accuracy.tolerance.rtol * rows + verdict.bound.rounding
-            )
-            uneven = ok & ~settled & (maxima(claim.point.residual / allowed)[0] > 1)
-            uneven &= _UNEVEN * problem.accuracy.tolerance.rtol < 1
+            verdict, uneven = self._with_small_entries(claim, verdict, settled, spent)
+        verdict = self._still_held(verdict)
         if problem.minimises:
             verdict, lower = self._second_order(claim, verdict)
-            ok = verdict.ok
-        return Judgement(verdict._replace(ok=ok & ~uneven), uneven, lower)
+        return Judgement(verdict._replace(ok=verdict.ok & ~uneven), uneven, lower)
+
+    def _with_small_entries(
+        self, claim: Claim, verdict: Verdict, settled: Flag, spent: Flag
+    ) -> tuple[Verdict, Flag]:
+        """`verdict` with those entries corrected, and whether the solver must go on."""
+        accuracy = self.evaluator.problem.accuracy
+        # In the end, an entry that tends to zero is measured against its guess.
+        final = spent | (settled & claim.stalled)
+        zero = jnp.where(final, (accuracy.zero or 0) * jnp.abs(claim.start), 0)
+        rounding = lambda y, seed: claim.rounding(y, -1 - seed)
+        answer, accurate = finish(claim, verdict, accuracy.tolerance, zero, rounding)
+        # Noise, or a set of solutions, leaves an entry no better value to find.
+        accurate |= settled & (claim.inexact | ~verdict.bound.isolated)
+        bound = verdict.bound._replace(answer=answer)
+        return verdict._replace(bound=bound), verdict.ok & ~accurate
 
     def _still_held(self, verdict: Verdict) -> Verdict:
         """A faint force may change its sign over the correction, and so free or hold an
@@ -207,8 +214,13 @@ class Check:
         return Factorised(backend, operator, self.model.factors)
 
     def _rounding(self, y: Vector, seed: Any) -> Vector:
+        """Only with a positive `seed` is a tiny entry of a field rounded as a zero is,
+        by the size of that field."""
         problem = self.evaluator.problem
-        units = self._restricted(problem.accuracy.at(y).own_size)
+        units = problem.accuracy.at(y).own_size
+        if problem.accuracy.has_fields:
+            units = jnp.where(seed > 0, units, jnp.abs(y))
+        units = self._restricted(units)
         if not self.evaluator.is_fit:
             condition = lambda y: self.evaluator.condition(y)[1]
             sample = sample_rounding(condition, y, units, seed)

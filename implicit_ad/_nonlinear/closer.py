@@ -37,6 +37,7 @@ from .._linear.conditioning import (
 )
 from .accuracy import REACH
 from .claims import EXPLAINED, Bound, Claim, is_explained
+from .inexact import is_noise
 
 
 def look_closer(
@@ -131,7 +132,7 @@ def _not_isolated(claim: Claim, sampler: Sampler, rows: Vector, bound: Bound) ->
     consistent = is_explained(remainder, irreducible)
     located = consistent & _is_located(claim, jnp.abs(correction), relative)
     if claim.inexact:
-        hidden = _is_hidden(claim) & (claim.minimises | determined)
+        hidden = _is_hidden(claim, rows, bound.rounding) & (claim.minimises | determined)
         determined, located = determined | hidden, located | hidden
 
     corrected = claim.evaluate(correction if claim.polishes else 0 * correction)
@@ -196,15 +197,19 @@ def _has_run_away(
     reach = jnp.abs(claim.start) + jnp.abs(needed)
     drift = jnp.abs(travelled - needed) / size
     drifted = length(drift * drift) > length(drift * (reach / size))
-    first = claim.rounding(claim.start, jnp.int32(0))
+    first = claim.rounding(claim.start, jnp.int32(1))
     # The equations that could contradict each other are those that count.
     shares = jnp.where(rounding > 2 * underflow(rounding), irreducible / rounding, 0)
     grown = EXPLAINED * length(shares * (first / rounding)) < length(shares)
     return drifted & grown
 
 
-def _is_hidden(claim: Claim) -> Flag:
+def _is_hidden(claim: Claim, rows: Vector, rounding: Vector) -> Flag:
     """Whether the solver has stalled on a residual that an inner solve's noise hides."""
-    rows = claim.jacobian.row_norms(claim.scale.own_size)
-    allowed = claim.scale.noise_level / 10 * rows
-    return claim.stalled & everywhere(jnp.abs(claim.point.residual) <= allowed)
+    scale = claim.scale
+    most = scale.noise_level / 10 * claim.jacobian.row_norms(scale.own_size)
+    stuck = claim.stalled & everywhere(jnp.abs(claim.point.residual) <= most)
+    # There is no correction to follow, so the steps are as long as still leaves them smooth.
+    step = scale.noise_level**0.5 * scale.own_size * irregular(rows)
+    step = jnp.where(scale.size < jnp.inf, step, 0)
+    return when(stuck, lambda: is_noise(claim, step, rows, rounding), jnp.array(False))

@@ -283,7 +283,8 @@ class Driver:
             check = Check.of(self._evaluator(), offer, loop.model, course.entrywise)
             stalled = (course.code == Code.stalled) | (course.code == Code.diverged)
             start = self.problem.clip(self.y0)
-            found = check.judge(self.solver, start, stalled, settled=course.entrywise)
+            spent = self._is_spent(loop.stats)
+            found = check.judge(self.solver, start, stalled, course.entrywise, spent)
             stats, history = self._amended(loop, found)
             return self._after(loop, found), found.verdict.evidence, stats, history
 

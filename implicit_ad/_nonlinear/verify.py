@@ -22,6 +22,7 @@ from .._linear.regularity import MAX_CHANGE, NOISE_WEIGHT, Evidence
 from .accuracy import REACH
 from .claims import EXPLAINED, Bound, Claim, Point, is_explained, ratio
 from .closer import look_closer
+from .inexact import is_noise
 
 # If a Newton step leaves at most this much of the residual, a root exists (Kantorovich).
 # It leaves just so much at a double root, and more at a near miss.
@@ -29,12 +30,19 @@ _FOLD = 1 / 4
 
 
 class Verdict(NamedTuple):
-    """`unfinished` says that the point is no success yet, but that more steps may do."""
+    """What the test finds.
+
+    Attributes:
+        unfinished: The point is no success yet, but more steps may do.
+        sample: The first of the equations' rounding errors.
+    """
 
     ok: Flag
     unfinished: Flag
     bound: Bound
     evidence: Evidence
+    conditioning: Conditioning
+    sample: Vector
 
 
 class _Surroundings(NamedTuple):
@@ -67,16 +75,20 @@ def verify(claim: Claim) -> Verdict:
     # If dependent equations contradict each other, no step lessens the residual.
     reducible = ratio(remainder, point.residual, rows) <= 1 / 2
     consistent = lambda bound: reducible | is_explained(remainder, bound.rounding)
-    first, clear = _at_first_sight(claim, conditioning, error, corrected)
+    sample = claim.rounding(point.y, jnp.int32(0))
+    first, clear = _at_first_sight(claim, conditioning, error, corrected, sample)
     closer = lambda: look_closer(claim, conditioning, error, first)
     bound = when(~(clear & consistent(first)), closer, first)
 
     around = _surroundings(claim, rows, bound, jnp.maximum(error, jnp.abs(bound.noise)))
-    located = bound.located
+    located, enough = bound.located, jnp.asarray(_FOLD / 2)
     if claim.inexact:
-        # Such noise cannot be read from the program, so the solver's stall measures it.
         near = maxima(error / claim.scale.noise_tol)[0] <= 1
-        located |= claim.stalled & near & around.crosses & bound.isolated
+        stuck = claim.stalled & near & around.crosses & bound.isolated & ~located
+        noisy = lambda: is_noise(claim, correction, rows, bound.rounding)
+        located |= when(stuck, noisy, jnp.array(False))
+        # What is no noise, a correction can still remove.
+        enough = jnp.where(stuck, 1 / 2, enough)
 
     curved = jnp.abs(corrected.residual - remainder)
     beyond_rounding = jnp.maximum(curved - EXPLAINED * bound.rounding, 0)
@@ -90,10 +102,10 @@ def verify(claim: Claim) -> Verdict:
 
     sound = bound.determined & ~bound.ran_away & ~around.pole & (point.merit < jnp.inf)
     ok = sound & located & ((attained & steady) | ~bound.isolated)
-    converging = ratio(corrected.residual, point.residual, rows) <= _FOLD / 2
+    converging = ratio(corrected.residual, point.residual, rows) <= enough
     promising = ~claim.stalled | converging | (located & attained)
     evidence = _evidence(claim, conditioning, bound, corrected)
-    return Verdict(ok, sound & ~ok & promising, bound, evidence)
+    return Verdict(ok, sound & ~ok & promising, bound, evidence, conditioning, sample)
 
 
 def _is_steady(
@@ -122,11 +134,14 @@ def _is_steady(
 
 
 def _at_first_sight(
-    claim: Claim, conditioning: Conditioning, error: Vector, corrected: Point
+    claim: Claim,
+    conditioning: Conditioning,
+    error: Vector,
+    corrected: Point,
+    sample: Vector,
 ) -> tuple[Bound, Flag]:
-    """The bound from one sample of the rounding, and whether it leaves no doubt."""
+    """The bound from one `sample` of the rounding, and whether it leaves no doubt."""
     scale, eps = claim.scale, claim.scale.eps
-    sample = claim.rounding(claim.point.y, jnp.int32(0))
     level = conditioning.level(sample)
     # The entries of a field were solved for together, but each is rounded by itself.
     noise = level * conditioning.response * (scale.own_size / scale.unit)
