@@ -161,6 +161,10 @@ class Backend(eqx.Module):
         """
         return jnp.zeros_like(like), jnp.array(False)
 
+    def known_row_norms(self, factors: Factors) -> Vector | None:
+        """About the length of each row of the matrix, if factorising it found that."""
+        return None
+
     def accuracy(self, dtype: Any) -> Any:
         """The relative error at which the refinement of a solution stops."""
         return float(jnp.finfo(dtype).eps ** 0.75)

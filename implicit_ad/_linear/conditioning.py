@@ -18,10 +18,12 @@ from jaxtyping import Array
 
 from .._analysis.rounding import rounding_error
 from .._compile.devices import place_in_span
+from .._compile.trees import when
 from .._core.vectors import (
     Flag,
     Scalar,
     Vector,
+    everywhere,
     matmul,
     maxima,
     noise,
@@ -125,9 +127,13 @@ class Factorised(Linearisation):
         return lambda b, rtol: backend.solve(factors, self.product, b, False, rtol)
 
     def row_norms(self, units: Vector) -> Vector:
-        if self.operator.dense is None:
-            return super().row_norms(units)
-        return matmul(jnp.abs(self.operator.dense), units)
+        if self.operator.dense is not None:
+            return matmul(jnp.abs(self.operator.dense), units)
+        probe = lambda: row_norms(self.product, units)
+        if (known := self.backend.known_row_norms(self.factors)) is None:
+            return probe()
+        (unit,) = maxima(units)
+        return when(~everywhere(units == unit), probe, unit * known)
 
 
 class Conditioning(NamedTuple):

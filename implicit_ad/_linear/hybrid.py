@@ -57,5 +57,8 @@ class Hybrid(Backend):
     def truncated(self, size: int) -> Backend:
         return self.reserve.truncated(size)
 
+    def known_row_norms(self, factors: Factors) -> Vector | None:
+        return self.iterative.known_row_norms(factors)
+
     def accuracy(self, dtype: Any) -> Any:
         return self.iterative.accuracy(dtype)

@@ -158,6 +158,9 @@ class Iterative(Backend):
             Truncated() if size <= MAX_DENSE and not spanned.value else self.strict(size)
         )
 
+    def known_row_norms(self, factors: Factors) -> Vector | None:
+        return factors.data.survey.norms if factors.data.units is None else None
+
     def accuracy(self, dtype: Any) -> Any:
         return 10 * self.rtol
 

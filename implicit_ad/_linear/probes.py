@@ -29,12 +29,14 @@ class Survey(NamedTuple):
     """A matrix's scales and symmetry.
 
     Attributes:
+        norms: As `row_norms` gives them.
         rows: Multipliers that bring each row to a norm of about one.
         symmetric: Whether it equals its transpose, to rounding.
         finite: Whether its products are.
         sloping: Whether no row is zero.
     """
 
+    norms: Array
     rows: Vector
     symmetric: Flag
     finite: Flag
@@ -82,6 +84,5 @@ def survey(matvec: Matvec, like: Vector, units: Vector | None = None) -> Survey:
     total, count = dots((large, sizes), (large, large))
     typical = nonzero_or_one(total / nonzero_or_one(count))
     rows = 1 / (top * jnp.where(small, sizes, typical))
-    return Survey(
-        rows.astype(like.dtype), end.symmetric, top < jnp.inf, everywhere(sizes > 0)
-    )
+    finite, sloping = top < jnp.inf, everywhere(sizes > 0)
+    return Survey(end.largest, rows.astype(like.dtype), end.symmetric, finite, sloping)

@@ -132,7 +132,7 @@ class Driver:
         )
         self._report(stats.steps, stats.residual_norm, jnp.array(True), last=True)
         evidence = replace(end.evidence, error=jnp.where(ok, end.evidence.error, 0))
-        if not problem.minimises and end.model is not None:
+        if not problem.minimises:
             evidence = evidence.with_factors(problem.backend, end.model.factors)
         reached = jnp.where(ok, stats.steps + int(self.solver._polished), end.best.step)
         rows = jax.tree.map(lambda x: x[:-1], end.history)

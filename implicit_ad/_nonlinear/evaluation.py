@@ -155,7 +155,7 @@ class Evaluator:
                 misfit = jnp.zeros(problem.fn.program.shape[0].shape, y.dtype)
                 square = Secant(y, misfit, jnp.outer(y, misfit), square, jnp.array(False))
             return blank(lambda: Quadratic.of(y, y, square, y > 0, y, False))
-        if problem.minimises or not backend.direct:
+        if problem.minimises:
             return None
         return blank(lambda: self._factorise(Operator(lambda v: v, y, (y,), square)))
 
@@ -200,15 +200,21 @@ class Evaluator:
         finite = (norm < jnp.inf) & (largest < jnp.inf)
         merit = jnp.where(finite, length(residual, norm), jnp.inf)
         wanted = fresh = (merit <= request.linearise_below) & (merit < jnp.inf)
+        model = when(fresh, lambda: self._factorise(jacobian), model)
         if backend.direct:
-            model = when(fresh, lambda: self._factorise(jacobian), model)
             wanted |= request.correct
         matvec = (lambda v: matmul(model.matrix, v)) if backend.dense else jacobian.matvec
-        factors = lambda: model.factors if backend.direct else backend.factorise(jacobian)
-        solve = lambda: self._newton(factors(), matvec, -residual, merit)
-        correction, solved = when(wanted, solve, (jnp.zeros_like(y), jnp.array(False)))
         scale = problem.accuracy.at(y, entrywise)
-        error = scale.judge(correction, solved)
+
+        def solve() -> tuple[Vector, Flag, Error]:
+            correction, solved = self._newton(model.factors, matvec, -residual, merit)
+            # Measured here, so that a step with no correction spends nothing on it.
+            error = problem.accuracy.at(y, entrywise).judge(correction, solved)
+            return correction, solved, error
+
+        unknown = Error(*[jnp.array(jnp.inf, y.dtype)] * 4)
+        unsolved = jnp.zeros_like(y), jnp.array(False), unknown
+        correction, solved, error = when(wanted, solve, unsolved)
         newton = fresh, correction, solved & (error.relative < jnp.inf), error
         return Evaluation(y, merit, residual, norm, scale, *newton, model, matvec)
 

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from .._compile.devices import place_in_span
 from .._compile.trees import select, when
 from .._compile.unstable import unvmap_any
 from .._core.tolerance import Tolerance
-from .._core.vectors import Count, Flag, Scalar, Vector, maxima, zeros_after
+from .._core.vectors import Count, Flag, Scalar, Vector, maxima
 from .._linear.backend import ROUGH
 from .._linear.conditioning import SAMPLES
 from .accuracy import ZERO
@@ -33,16 +32,17 @@ class Finished(NamedTuple):
 
 
 class _Round(NamedTuple):
-    """Of the residuals that are too large, over their rows' norms.
+    """Each round samples the rounding, and every few correct the `answer`.
 
     Attributes:
-        worst: The largest, or zero.
-        excused: They all belong to unknowns that may count as zero.
+        sample: The largest of those since the last correction.
+        target: The worst residual before that correction.
     """
 
     answer: Point
-    worst: Scalar
-    excused: Flag
+    sample: Vector
+    target: Scalar
+    accurate: Flag
     count: Count
     going: Flag
 
@@ -67,26 +67,23 @@ def finish(
     gain = jnp.where(bound.isolated, alignment * jnp.abs(response) / scale.unit, 0)
     gain = jnp.fmax(gain, 1)
 
-    def worst_of(point: Point, sample: Vector, floor: Any = ZERO) -> Scalar:
-        terms = jnp.maximum(jnp.abs(sample) / scale.eps, floor * rows)
+    def worst_of(point: Point, sample: Vector, floor: Any) -> Scalar:
+        """The largest residual that is too large, over its row's norm, or zero."""
+        terms = jnp.maximum(sample / scale.eps, floor * rows)
         allowed = (tolerance.rtol * terms + tolerance.atol / scale.unit * rows) / gain
         # Of so many equations, some have samples that are all far too small.
-        allowed = jnp.maximum(allowed, EXPLAINED**2 * jnp.abs(sample))
+        allowed = jnp.maximum(allowed, EXPLAINED**2 * sample)
         unmet = (terms < ROUGH * rows) & ~(jnp.abs(point.residual) <= allowed)
         return maxima(jnp.where(unmet, point.residual / rows, 0))[0]
 
-    def correct(last: _Round) -> _Round:
-        point = last.answer
-
-        def add(i: Count, most: Vector) -> Vector:
-            sample = rounding(point.y, SAMPLES * last.count + i)
-            return jnp.maximum(most, jnp.abs(sample))
-
-        first, count = np.int32(0), np.int32(SAMPLES)
-        sample = jax.lax.fori_loop(first, count, add, zeros_after(rows))
-        worst = worst_of(point, sample)
-        excused = worst_of(point, sample, negligible / scale.unit + ZERO) == 0
-        going = last.going & bound.isolated & (worst > 0) & (worst < last.worst / 2)
+    def advance(last: _Round) -> _Round:
+        point, count = last.answer, last.count + 1
+        sample = jnp.maximum(last.sample, jnp.abs(rounding(point.y, count)))
+        worst = worst_of(point, sample, ZERO)
+        accurate = worst_of(point, sample, ZERO + negligible / scale.unit) == 0
+        going = last.going & (worst > 0)
+        due = going & (count % SAMPLES == 0)
+        gaining = due & bound.isolated & (worst < last.target / 2)
 
         def corrected() -> Point:
             # A larger residual is good enough as it is, and would hide these.
@@ -94,16 +91,22 @@ def finish(
             step, _ = claim.jacobian.solve(b, ROUGH**2)
             return claim.evaluate(point.y - claim.point.y + step)
 
-        new = when(going, corrected, point)
-        going &= new.merit < jnp.inf
-        worst, excused = select(last.going, (worst, excused), (last.worst, last.excused))
-        return _Round(select(going, new, point), worst, excused, last.count + 1, going)
+        new = when(gaining, corrected, point)
+        moved = gaining & (new.merit < jnp.inf)
+        return _Round(
+            answer=select(moved, new, point),
+            sample=jnp.where(moved, 0, sample),
+            target=jnp.where(moved, worst, last.target),
+            accurate=jnp.where(last.going, accurate, last.accurate),
+            count=count,
+            going=going & (moved | ~due),
+        )
 
-    doubtful = verdict.ok & (worst_of(bound.answer, verdict.sample) > 0)
-    worst = jnp.where(doubtful, jnp.inf, 0).astype(rows.dtype)
-    start = _Round(bound.answer, worst, ~doubtful, jnp.int32(0), doubtful)
-    end = jax.lax.while_loop(lambda state: unvmap_any(state.going), correct, start)
+    sample, infinite = jnp.abs(verdict.sample), jnp.array(jnp.inf, rows.dtype)
+    doubt = verdict.ok & (worst_of(bound.answer, sample, ZERO) > 0)
+    start = _Round(bound.answer, sample, infinite, ~doubt, jnp.int32(0), doubt)
+    end = jax.lax.while_loop(lambda state: unvmap_any(state.going), advance, start)
     # The verdict holds only within the error that it allowed.
     reach = jnp.maximum(claim.tolerance, EXPLAINED * jnp.abs(bound.noise))
     near = maxima((end.answer.y - bound.answer.y) / reach)[0] <= 1
-    return Finished(end.answer, end.excused & near)
+    return Finished(end.answer, end.accurate & near)
