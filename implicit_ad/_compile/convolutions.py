@@ -73,7 +73,8 @@ def _channels_last(eqn: Any, x: Array, kernel: Array) -> Array:
         eqn.replace(params=eqn.params | {"dimension_numbers": numbers})
     )
     (y,) = convolve([_moved(x, lhs, image), _moved(kernel, rhs, numbers.rhs_spec)])
-    return _moved(y, image, out)
+    # Fused with a transpose, the arithmetic that follows would not be vectorised.
+    return jax.lax.optimization_barrier(_moved(y, image, out))
 
 
 def _written_out(eqn: Any, x: Array, kernel: Array) -> Array:

@@ -15,7 +15,7 @@ from .._compile.devices import place_in_span, sum_over_span
 from .._compile.trees import put, take
 from .._compile.unstable import unvmap_any
 from .._core.vectors import Count, Flag, Scalar, Vector, dot, dots, matmul, norm
-from .backend import Matvec
+from .backend import ROUGH, Matvec
 
 # How many vectors of the basis are projected out at once.
 _BLOCK = 8
@@ -119,6 +119,55 @@ def _orthogonalised(pair: _Pair, bases: _Pair, filled: Count) -> _Pair:
         cpu=lambda: jax.lax.fori_loop(np.int32(0), count, block, pair),
         default=lambda: project(project(pair, bases), bases),
     )
+
+
+class _Short(NamedTuple):
+    """`image` is the product with `direction`, and `square` is its squared length."""
+
+    x: Vector
+    residual: Vector
+    direction: Vector
+    image: Vector
+    square: Scalar
+    claimed: Scalar
+    steps: Count
+    active: Flag
+
+
+def short_residuals(
+    matvec: Matvec, b: Vector, target: Scalar, budget: Any, symmetric: Any
+) -> Cycle:
+    """Conjugate residuals that keep one direction, or Orthomin(1), for a real matrix.
+
+    Its steps make half the passes over memory that the shortest basis does. It is
+    optimal if the matrix is symmetric, and nearly so for most contractions. On any other
+    matrix it gives up as soon as it gains little.
+    """
+    least_gain, eps = jnp.where(symmetric, _STAGNANT, ROUGH), jnp.finfo(b.dtype).eps
+
+    def step(state: _Short) -> _Short:
+        r, product = state.residual, matvec(state.residual)
+        along = jnp.where(state.active, dot(state.image, product) / state.square, 0)
+        direction, image = r - along * state.direction, product - along * state.image
+        square, overlap, before = dots((image, image), (image, r), (r, r))
+        # Where the space is invariant, what is left of the image is only rounding.
+        active = state.active & (square > eps * along**2 * state.square)
+        active &= jnp.isfinite(square)
+        distance = jnp.where(active, overlap / square, 0)
+        gain = jnp.where(active, distance * overlap, 0)
+        x = jnp.where(active, state.x + distance * direction, state.x)
+        residual = jnp.where(active, r - distance * image, r)
+        claimed = jnp.sqrt(jnp.maximum(before - gain, 4 * eps * before))
+        steps = state.steps + state.active.astype(jnp.int32)
+        active &= (claimed > target) & (steps < budget) & (gain > least_gain * before)
+        return _Short(x, residual, direction, image, square, claimed, steps, active)
+
+    length, zero = norm(b), jnp.zeros_like(b)
+    target = jnp.maximum(target, 8 * eps * length)
+    active, one = (length > target) & (budget > 0), jnp.ones_like(length)
+    start = _Short(zero, b, zero, zero, one, length, jnp.int32(0), active)
+    end = jax.lax.while_loop(lambda s: unvmap_any(s.active), step, start)
+    return Cycle(end.x, end.claimed, end.steps)
 
 
 class _Conjugate(NamedTuple):

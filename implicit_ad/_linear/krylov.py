@@ -27,7 +27,7 @@ from . import preconditioner
 from .backend import Backend, Factors, Matvec, Operator, System
 from .dense import MAX_DENSE, Truncated
 from .probes import Survey, survey
-from .restarts import Scaled, basis_size, iterate
+from .restarts import MIN_BASIS, Scaled, basis_size, iterate
 
 _DEFAULT_RTOL = {"float64": 1e-12, "float32": 1e-5}
 _STEPS_PER_UNKNOWN = 10
@@ -96,6 +96,7 @@ class Iterative(Backend):
     Attributes:
         guess: The magnitudes of a few unknowns. A basis has room for them all, so scaling
             each by itself costs no steps, and makes their units irrelevant.
+        contracts: As in `System`.
         exact: A row of zeros is a failure. It has no scale, so the residual may miss it.
     """
 
@@ -108,6 +109,7 @@ class Iterative(Backend):
     symmetric: bool = eqx.field(static=True)
     lenient: bool = eqx.field(static=True)
     samples: Samples | None = eqx.field(static=True)
+    contracts: bool = eqx.field(static=True)
     exact: bool = eqx.field(static=True, default=False)
 
     @classmethod
@@ -120,7 +122,7 @@ class Iterative(Backend):
         rtol, _ = tightened(rtol, 0, system.layout)
         rtol = jax.lax.stop_gradient(jnp.asarray(rtol, system.y.dtype))
         steps = step_limit(int(settings.max_steps or _default_steps(system.y.size)))
-        flags = bool(settings.symmetric), system.lenient, system.samples
+        flags = bool(settings.symmetric), system.lenient, system.samples, system.contracts
         few = system.y.size <= MAX_DENSE and not (system.stepper or spanned.value)
         guess = (
             jnp.abs(jax.lax.stop_gradient(system.y)) if few and set_up is None else None
@@ -201,7 +203,8 @@ class Iterative(Backend):
             if basis == self.max_steps:
                 symmetric = False  # No other method beats a basis that holds every step.
             precondition = lambda v: columns * scale(v)
-            return Scaled(matvec, weights, right, precondition, symmetric, basis)
+            short = self.contracts and basis == MIN_BASIS < min(rows.size, self.max_steps)
+            return Scaled(matvec, weights, right, precondition, symmetric, basis, short)
         inverse = preconditioner.product(prepared.preconditioner, transpose)
         right = lambda v: inverse(v / weights)
         return Scaled(matvec, weights, right, inverse, self.symmetric, basis)

@@ -1,5 +1,6 @@
 """Krylov cycles, restarted from the true residual until that is small."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +10,11 @@ from .._compile.devices import place_in_span
 from .._compile.unstable import unvmap_any
 from .._core.vectors import Count, Flag, Scalar, Vector, maxima, norm, zeros_after
 from .backend import Matvec
-from .iterations import Cycle, conjugate_gradients, conjugate_residuals
+from .iterations import Cycle, conjugate_gradients, conjugate_residuals, short_residuals
 
 # Up to each number of unknowns, the basis holds this many vectors; beyond, the last few.
 _BASES = ((2**13, 256), (2**15, 32), (2**17, 16), (2**19, 8))
-_MIN_BASIS = 3
+MIN_BASIS = 3
 # A cycle that leaves more of the residual than this has stalled.
 _STALLED = 0.999
 
@@ -28,6 +29,7 @@ class Scaled(NamedTuple):
         precondition: The preconditioner of conjugate gradients.
         symmetric: Whether to start with conjugate gradients; `False` if known not to.
         basis: How many vectors conjugate residuals keep.
+        short: To start with `short_residuals`, and never use conjugate gradients.
     """
 
     matvec: Matvec
@@ -36,6 +38,7 @@ class Scaled(NamedTuple):
     precondition: Matvec
     symmetric: Flag | bool
     basis: int
+    short: bool = False
 
 
 class _Restart(NamedTuple):
@@ -50,10 +53,10 @@ class _Restart(NamedTuple):
 
 def basis_size(like: Vector) -> int:
     n = like.size * place_in_span()[1]
-    size = next((kept for most, kept in _BASES if n <= most), _MIN_BASIS)
+    size = next((kept for most, kept in _BASES if n <= most), MIN_BASIS)
     # Large problems in float32 are well conditioned or hopeless, so few vectors will do.
     single = jnp.finfo(like.dtype).bits == 32 and n > _BASES[0][0]
-    return min(n, _MIN_BASIS if single else size)
+    return min(n, MIN_BASIS if single else size)
 
 
 def iterate(matrix: Scaled, b: Vector, rtol: Any, max_steps: Any) -> tuple[Vector, Flag]:
@@ -87,7 +90,7 @@ def iterate(matrix: Scaled, b: Vector, rtol: Any, max_steps: Any) -> tuple[Vecto
         return _Restart(x, residual, size, steps, conjugate, rounded, active)
 
     no, steps, x = jnp.zeros_like(size, bool), jnp.int32(0), zeros_after(b)
-    start = _Restart(x, b, size, steps, no | matrix.symmetric, no, size > target)
+    start = _Restart(x, b, size, steps, no | matrix.symmetric | matrix.short, no, size > target)
     end = jax.lax.while_loop(lambda s: unvmap_any(s.active), restart, start)
     small = end.size <= jnp.finfo(b.dtype).eps ** (1 / 3) * size
     ok = jnp.isfinite(size) & ((end.size <= target) | (end.rounded & small))
@@ -95,18 +98,22 @@ def iterate(matrix: Scaled, b: Vector, rtol: Any, max_steps: Any) -> tuple[Vecto
 
 
 def _cycle(matrix: Scaled, state: _Restart, target: Scalar, budget: Count) -> tuple:
-    """A correction to `state.x`, and whether it came from conjugate gradients."""
+    """A correction to `state.x`, and whether it came from a short recurrence."""
     weights = matrix.weights
 
-    def minimal() -> Cycle:
+    def scaled(method: Callable[..., Cycle], setting: Any) -> Cycle:
         matvec = lambda v: weights * matrix.matvec(matrix.right(v))
-        b = weights * state.residual
-        cycle = conjugate_residuals(matvec, b, target, budget, matrix.basis)
+        cycle = method(matvec, weights * state.residual, target, budget, setting)
         return cycle._replace(x=matrix.right(cycle.x))
 
-    system = matrix.matvec, matrix.precondition, state.residual
-    conjugate = lambda: conjugate_gradients(*system, weights, target, budget)
-    if matrix.symmetric is False:
+    def conjugate() -> Cycle:
+        if matrix.short:
+            return scaled(short_residuals, matrix.symmetric)
+        system = matrix.matvec, matrix.precondition, state.residual
+        return conjugate_gradients(*system, weights, target, budget)
+
+    minimal = lambda: scaled(conjugate_residuals, matrix.basis)
+    if matrix.symmetric is False and not matrix.short:
         return minimal(), state.conjugate
     symmetric = ~unvmap_any(state.active & ~state.conjugate)
     return jax.lax.cond(symmetric, conjugate, minimal), symmetric & state.conjugate

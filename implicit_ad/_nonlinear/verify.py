@@ -80,7 +80,8 @@ def verify(claim: Claim) -> Verdict:
     closer = lambda: look_closer(claim, conditioning, error, first)
     bound = when(~(clear & consistent(first)), closer, first)
 
-    around = _surroundings(claim, rows, bound, jnp.maximum(error, jnp.abs(bound.noise)))
+    uncertainty = jnp.maximum(error, jnp.abs(bound.noise))
+    around = _surroundings(claim, rows, bound, uncertainty, corrected)
     located, enough = bound.located, jnp.asarray(_FOLD / 2)
     if claim.inexact:
         near = maxima(error / claim.scale.noise_tol)[0] <= 1
@@ -168,7 +169,7 @@ def _at_first_sight(
 
 
 def _surroundings(
-    claim: Claim, rows: Vector, bound: Bound, error: Vector
+    claim: Claim, rows: Vector, bound: Bound, error: Vector, corrected: Point
 ) -> _Surroundings:
     here = claim.point.residual
     if claim.linear:
@@ -183,6 +184,9 @@ def _surroundings(
     steep = slope > 2 * jnp.abs(here) + EXPLAINED * bound.rounding
     # Outside the domain on one side, the other decides.
     falls = jnp.fmax(jnp.abs(ahead), jnp.abs(behind)) < jnp.abs(here)
+    # Over a long step, some of many equations fall by chance. But at a pole, of any
+    # order, Newton's correction also leaves at least 1/e of the residual.
+    falls &= ~(jnp.abs(corrected.residual) <= _FOLD * jnp.abs(here))
     finite = jnp.isfinite(ahead + behind)
     even = jnp.where(finite, ahead + behind - 2 * here, 0)
     odd = jnp.where(finite, ahead - behind, 0)
