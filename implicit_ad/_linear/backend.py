@@ -22,6 +22,8 @@ Matvec = Callable[[Vector], Vector]
 
 # The relative residual of a solve whose result need only be of the right size.
 ROUGH = 0.03
+# A result may be off by this many times the tolerance of the solver that found it.
+SLACK = 10
 # The intermediate arrays of the products made at once hold at most this many numbers.
 _MAX_ENTRIES, _ALWAYS_AT_ONCE = 2**27, 64
 
@@ -167,7 +169,7 @@ class Backend(eqx.Module):
 
     def accuracy(self, dtype: Any) -> Any:
         """The relative error at which the refinement of a solution stops."""
-        return float(jnp.finfo(dtype).eps ** 0.75)
+        return near_rounding(jnp.finfo(dtype).eps)
 
     @abc.abstractmethod
     def solve(
@@ -179,6 +181,11 @@ class Backend(eqx.Module):
         permits an iterative solver a looser residual than its own. A direct solver
         may ignore `matvec`, and so solves with the matrix that it factorised.
         """
+
+
+def near_rounding(eps: Any) -> float:
+    """A relative error that leaves three quarters of the digits."""
+    return float(eps**0.75)
 
 
 def linear_solve(backend: Backend, factors: Factors, matvec: Matvec, b: Vector) -> Vector:

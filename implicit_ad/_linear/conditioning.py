@@ -32,7 +32,7 @@ from .._core.vectors import (
 )
 from .backend import Backend, Factors, Matvec, Operator
 from .dense import MAX_DENSE, DenseLU
-from .probes import row_norms
+from .probes import SAMPLES, row_norms
 from .whitening import Whitened
 
 # `solve(b, rtol)` gives `x`, and whether the matrix is regular and the solve converged.
@@ -40,9 +40,9 @@ Solve = Callable[[Vector, Any], tuple[Vector, Flag]]
 # `sample(seed)` gives a sample of the rounding error in each equation.
 Sampler = Callable[[Any], Vector]
 
-# Two correct digits are promised. The largest of these samples is about seven times a
+# Two correct digits are promised. The largest of the `SAMPLES` is about seven times a
 # true error, and by Student's distribution under half of one about once in 10,000 times.
-SAMPLES, _MARGIN = 4, 2
+_MARGIN = 2
 TWO_DIGITS = 0.01
 MAX_NOISE = TWO_DIGITS / _MARGIN
 

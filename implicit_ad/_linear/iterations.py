@@ -15,7 +15,7 @@ from .._compile.devices import place_in_span, sum_over_span
 from .._compile.trees import put, take
 from .._compile.unstable import unvmap_any
 from .._core.vectors import Count, Flag, Scalar, Vector, dot, dots, matmul, norm
-from .backend import ROUGH, Matvec
+from .backend import ROUGH, Matvec, near_rounding
 
 # How many vectors of the basis are projected out at once.
 _BLOCK = 8
@@ -78,7 +78,7 @@ def conjugate_residuals(
         direction, image = (jnp.where(active, unit * v, 0) for v in (direction, image))
         distance = jnp.where(active, unit * overlap, 0)
         gain, residual = jnp.abs(distance) ** 2, r - distance * image
-        claimed = jnp.sqrt(jnp.maximum(before.real - gain, 4 * eps * before.real))
+        claimed = _length_after(before.real, gain)
         steps = state.steps + state.active.astype(jnp.int32)
         slot = jax.lax.rem(state.trips, jnp.int32(len(rows)))
         search = jnp.where(gain > _STAGNANT * before.real, residual, image)
@@ -88,12 +88,21 @@ def conjugate_residuals(
         return _Minimal._make([x, residual, search, *bases, claimed, *counts, active])
 
     length, rows = norm(b), jnp.zeros_like(b, shape=(size + -size % block, b.size))
-    # Beyond this reduction the recurrence is rounding, and a restart does better.
-    target = jnp.maximum(target, 8 * eps * length)
+    target = _attainable(target, length)
     zero, active = jnp.int32(0), (length > target) & (budget > 0)
     start = _Minimal(jnp.zeros_like(b), b, b, rows, rows, length, zero, zero, active)
     end = jax.lax.while_loop(lambda s: unvmap_any(s.active), step, start)
     return Cycle(end.x, end.claimed, end.steps)
+
+
+def _length_after(square: Scalar, gain: Scalar) -> Scalar:
+    """That of a residual whose `square` falls by `gain`, as far as rounding can tell."""
+    return jnp.sqrt(jnp.maximum(square - gain, 4 * jnp.finfo(square.dtype).eps * square))
+
+
+def _attainable(target: Scalar, length: Scalar) -> Scalar:
+    """Beyond this reduction the recurrence is rounding, and a restart does better."""
+    return jnp.maximum(target, 8 * jnp.finfo(length.dtype).eps * length)
 
 
 def _orthogonalised(pair: _Pair, bases: _Pair, filled: Count) -> _Pair:
@@ -157,13 +166,13 @@ def short_residuals(
         gain = jnp.where(active, distance * overlap, 0)
         x = jnp.where(active, state.x + distance * direction, state.x)
         residual = jnp.where(active, r - distance * image, r)
-        claimed = jnp.sqrt(jnp.maximum(before - gain, 4 * eps * before))
+        claimed = _length_after(before, gain)
         steps = state.steps + state.active.astype(jnp.int32)
         active &= (claimed > target) & (steps < budget) & (gain > least_gain * before)
         return _Short(x, residual, direction, image, square, claimed, steps, active)
 
     length, zero = norm(b), jnp.zeros_like(b)
-    target = jnp.maximum(target, 8 * eps * length)
+    target = _attainable(target, length)
     active, one = (length > target) & (budget > 0), jnp.ones_like(length)
     start = _Short(zero, b, zero, zero, one, length, jnp.int32(0), active)
     end = jax.lax.while_loop(lambda s: unvmap_any(s.active), step, start)
@@ -206,7 +215,7 @@ def conjugate_gradients(
         return _Conjugate(x, residual, direction, rz, claimed, steps, active)
 
     size, zero = norm(weights * b), jnp.zeros_like(b)
-    ceiling = size / jnp.finfo(b.dtype).eps ** 0.75
+    ceiling = size / near_rounding(jnp.finfo(b.dtype).eps)
     one, active = jnp.ones_like(size, b.dtype), (size > target) & (budget > 0)
     start = _Conjugate(zero, b, zero, one, size, jnp.zeros_like(size, jnp.int32), active)
     end = jax.lax.while_loop(lambda s: unvmap_any(s.active), step, start)

@@ -24,7 +24,7 @@ from .._core.vectors import (
     nonzero_or_one,
 )
 from . import preconditioner
-from .backend import Backend, Factors, Matvec, Operator, System
+from .backend import SLACK, Backend, Factors, Matvec, Operator, System
 from .dense import MAX_DENSE, Truncated
 from .probes import Survey, survey
 from .restarts import MIN_BASIS, Scaled, basis_size, iterate
@@ -142,7 +142,7 @@ class Iterative(Backend):
     def solve(
         self, factors: Factors, matvec: Matvec, b: Vector, transpose: bool, rtol: Any
     ) -> tuple[Vector, Flag]:
-        matrix = self._scaled(factors.data, matvec, transpose)
+        matrix = self._scaled(factors.data, matvec, transpose, b.dtype)
         x, ok = self._iterate(matrix, b, 0 if rtol is None else rtol, self.max_steps)
         ok &= factors.data.survey.sloping if self.exact else True
         return x, all_finite(x) if self.lenient else ok
@@ -164,7 +164,7 @@ class Iterative(Backend):
         return factors.data.survey.norms if factors.data.units is None else None
 
     def accuracy(self, dtype: Any) -> Any:
-        return 10 * self.rtol
+        return SLACK * self.rtol
 
     @property
     def _share(self) -> float:
@@ -185,8 +185,10 @@ class Iterative(Backend):
         x, ok = iterate(similar, b / units, rtol * self._share, steps)
         return units * x, ok
 
-    def _scaled(self, prepared: _Prepared, matvec: Matvec, transpose: bool) -> Scaled:
-        weights = rows = prepared.survey.rows
+    def _scaled(
+        self, prepared: _Prepared, matvec: Matvec, transpose: bool, dtype: Any
+    ) -> Scaled:
+        weights = rows = prepared.survey.rows.astype(dtype)
         scale, units = lambda v: rows * v, prepared.units
         if transpose and self.stepper:
             # A step's matrix is near its mass, whose columns need no survey of their own.
@@ -194,7 +196,7 @@ class Iterative(Backend):
         elif transpose and units is not None:
             weights = units
         elif transpose:
-            weights = survey(lambda v: matvec(scale(v)), rows).rows
+            weights = survey(lambda v: matvec(scale(v)), rows).rows.astype(dtype)
         basis = min(basis_size(rows), self.max_steps)
         if prepared.preconditioner is None:
             columns = 1 if units is None else units

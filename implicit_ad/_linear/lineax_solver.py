@@ -11,7 +11,7 @@ import lineax as lx
 from .._compile.context import step_limit, tightening
 from .._core.tolerance import tightened
 from .._core.vectors import Flag, Vector, dot, everywhere, max_norm, nonzero_or_one, norm
-from .backend import Backend, Factors, Matvec, Operator, System
+from .backend import SLACK, Backend, Factors, Matvec, Operator, System
 from .dense import MAX_DENSE, DenseLU
 from .probes import row_norms
 
@@ -91,7 +91,9 @@ class Lineax(Backend):
             if transpose:
                 state, _ = self.solver.transpose(state, {})
         x, _, _ = self.solver.compute(state, sign * b, {})
-        tolerance = jnp.maximum(10 * self._tolerance, jnp.finfo(b.dtype).eps ** (1 / 3))
+        tolerance = jnp.maximum(
+            SLACK * self._tolerance, jnp.finfo(b.dtype).eps ** (1 / 3)
+        )
         residual = matvec(x) - b
         ok = norm(residual) <= tolerance * norm(b)
         if factors.data is not None and not self.stepper:
@@ -105,7 +107,7 @@ class Lineax(Backend):
         return self
 
     def accuracy(self, dtype: Any) -> Any:
-        return jnp.maximum(10 * self._tolerance, super().accuracy(dtype))
+        return jnp.maximum(SLACK * self._tolerance, super().accuracy(dtype))
 
     @property
     def _tolerance(self) -> Any:

@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from .._core.vectors import (
     Flag,
+    Scalar,
     Vector,
     dots,
     everywhere,
@@ -18,7 +19,8 @@ from .._core.vectors import (
 )
 from .backend import Matvec
 
-_PROBES = 4
+# How many random vectors make an estimate. `conditioning.py` says how good it is.
+SAMPLES = 4
 # The probes misjudge a row by a small factor, and scaling by such noise would spread
 # the spectrum. So only a row this much smaller than the largest is scaled up to the rest.
 _SMALL_ROW = 1 / 200
@@ -30,17 +32,25 @@ class Survey(NamedTuple):
 
     Attributes:
         norms: As `row_norms` gives them.
-        rows: Multipliers that bring each row to a norm of about one.
+        typical: That of most rows.
+        small: Below this, a row is scaled by its own.
         symmetric: Whether it equals its transpose, to rounding.
         finite: Whether its products are.
         sloping: Whether no row is zero.
     """
 
     norms: Array
-    rows: Vector
+    typical: Scalar
+    small: Scalar
     symmetric: Flag
     finite: Flag
     sloping: Flag
+
+    @property
+    def rows(self) -> Array:
+        """Multipliers that bring each row to a norm of about one."""
+        own = (self.norms < self.small) & (self.norms > 0)
+        return 1 / jnp.where(own, self.norms, self.typical)
 
 
 class _Probing(NamedTuple):
@@ -53,7 +63,7 @@ class _Probing(NamedTuple):
 def row_norms(matvec: Matvec, sizes: Vector) -> Array:
     """About the length of each row of the matrix times `diag(sizes)`."""
     probe = lambda seed: jnp.abs(matvec(sizes * noise(sizes, seed)))
-    return jax.lax.map(probe, jnp.arange(_PROBES)).max(axis=0)
+    return jax.lax.map(probe, jnp.arange(SAMPLES)).max(axis=0)
 
 
 def survey(matvec: Matvec, like: Vector, units: Vector | None = None) -> Survey:
@@ -76,13 +86,12 @@ def survey(matvec: Matvec, like: Vector, units: Vector | None = None) -> Survey:
 
     zero = zeros_after(like)
     start = _Probing(zero, zero, zero.real, jnp.array(True))
-    end = jax.lax.fori_loop(0, _PROBES, probe, start)
+    end = jax.lax.fori_loop(0, SAMPLES, probe, start)
     top = nonzero_or_one(maxima(end.largest)[0])
     sizes = end.largest / top
-    small = (sizes < (_SMALL_ROW if units is None else 2)) & (sizes > 0)
+    small = top * (_SMALL_ROW if units is None else jnp.inf)
     large = (sizes >= _SMALL_ROW).astype(sizes.dtype)
     total, count = dots((large, sizes), (large, large))
     typical = nonzero_or_one(total / nonzero_or_one(count))
-    rows = 1 / (top * jnp.where(small, sizes, typical))
     finite, sloping = top < jnp.inf, everywhere(sizes > 0)
-    return Survey(end.largest, rows.astype(like.dtype), end.symmetric, finite, sloping)
+    return Survey(end.largest, top * typical, small, end.symmetric, finite, sloping)

@@ -21,13 +21,13 @@ from .._core.vectors import Count, Flag, Scalar, Vector, maxima, noise, nonzero_
 from .backend import ROUGH, Backend, Factors, Matvec, Operator
 from .conditioning import (
     MAX_NOISE,
-    SAMPLES,
     TWO_DIGITS,
     Conditioning,
     Factorised,
     is_negligible,
     sample_rounding,
 )
+from .probes import SAMPLES
 
 # The most that `J` may change over the error that a solver leaves. It is well below the
 # half of a double root. Rounding is magnified so that `MAX_NOISE` of it counts as much.

@@ -90,7 +90,9 @@ def iterate(matrix: Scaled, b: Vector, rtol: Any, max_steps: Any) -> tuple[Vecto
         return _Restart(x, residual, size, steps, conjugate, rounded, active)
 
     no, steps, x = jnp.zeros_like(size, bool), jnp.int32(0), zeros_after(b)
-    start = _Restart(x, b, size, steps, no | matrix.symmetric | matrix.short, no, size > target)
+    start = _Restart(
+        x, b, size, steps, no | matrix.symmetric | matrix.short, no, size > target
+    )
     end = jax.lax.while_loop(lambda s: unvmap_any(s.active), restart, start)
     small = end.size <= jnp.finfo(b.dtype).eps ** (1 / 3) * size
     ok = jnp.isfinite(size) & ((end.size <= target) | (end.rounded & small))

@@ -10,12 +10,13 @@ from .._core.layout import Layout
 from .._core.samples import Samples
 from .._core.tolerance import Tolerance
 from .._core.vectors import Flag, Mask, Scalar, Vector, maxima
+from .._linear.dense import MAX_DENSE
 
 # Relative errors, for float64 and float32, that noise in `fn` may force upon a solve.
 _NOISE = {"float64": 1e-5, "float32": 3e-3}
-# A longer array is taken for a field, whose entries pass through zero and so are measured
-# against the largest of them, until an equation shows that they are unlike.
-_MAX_ENTRYWISE = 256
+# An array too long for a dense solve is taken for a field, whose entries pass through
+# zero and so are measured against the largest. `small_entries.py` sees to tiny ones.
+_MAX_ENTRYWISE = MAX_DENSE
 # A solver takes an entry for zero only this far below the precision of its guess.
 ZERO = 1e-15
 # A solution of lower multiplicity than this lies within as many Newton corrections.

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from .._compile.trees import select
 from .._compile.unstable import unvmap_any
 from .._core.vectors import Count, Flag, Scalar, Vector, dots, maxima
-from .._linear.backend import Operator
+from .._linear.backend import Operator, near_rounding
 from .._linear.conditioning import (
     MAX_NOISE,
     Conditioning,
@@ -80,7 +80,7 @@ def plain_newton(problem: Problem, y0: Vector, max_steps: int) -> tuple[Outcome,
     norm, relative = maxima(residual, noise / scale.size)
     settled = end.settled & (norm < jnp.inf) & accuracy.tolerance.valid
     settled &= conditioning.regular & is_negligible(relative, MAX_NOISE, direct=True)
-    settled &= level <= scale.eps**0.75
+    settled &= level <= near_rounding(scale.eps)
     stats = Stats(end.steps, 2 * end.trials + 2, end.trials + 1, norm)
     error = NOISE_WEIGHT * noise
     evidence = Evidence(error, scale.unit, scale.size, conditioning, at.factors)

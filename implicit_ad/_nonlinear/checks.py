@@ -109,9 +109,8 @@ class Check:
         accuracy = self.evaluator.problem.accuracy
         # In the end, an entry that tends to zero is measured against its guess.
         final = spent | (settled & claim.stalled)
-        zero = jnp.where(final, (accuracy.zero or 0) * jnp.abs(claim.start), 0)
-        rounding = lambda y, seed: claim.rounding(y, -seed)
-        answer, accurate = finish(claim, verdict, accuracy.tolerance, zero, rounding)
+        zero = final.astype(claim.start.dtype) * (accuracy.zero or 0)
+        answer, accurate = finish(claim, verdict, accuracy.tolerance, zero)
         # Noise, or a set of solutions, leaves an entry no better value to find.
         accurate |= settled & (claim.inexact | ~verdict.bound.isolated)
         bound = verdict.bound._replace(answer=answer)

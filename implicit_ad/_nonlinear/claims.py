@@ -35,6 +35,7 @@ class Claim(NamedTuple):
         polishes: It goes on from the corrected point, which may also be returned.
         evaluate: `evaluate(step)` is the `Point` that far off, within any bounds.
         rounding: `rounding(y, seed)` is a sample of the residual's rounding error there.
+            Unless `seed` is positive, a field's tiny entries are rounded as they are.
         inexact: The residual comes from a solve or from the host, and so is noisy.
         minimises: It is a gradient.
         linear: It is known to be, so that it has no pole or fold.

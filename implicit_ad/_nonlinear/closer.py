@@ -25,9 +25,9 @@ from .._core.vectors import (
     maxima,
     noise,
 )
+from .._linear.backend import near_rounding
 from .._linear.conditioning import (
     MAX_NOISE,
-    SAMPLES,
     TWO_DIGITS,
     Conditioning,
     Noise,
@@ -35,6 +35,7 @@ from .._linear.conditioning import (
     resolution,
     underflow,
 )
+from .._linear.probes import SAMPLES
 from .accuracy import REACH
 from .claims import EXPLAINED, Bound, Claim, is_explained
 from .inexact import is_noise
@@ -162,7 +163,7 @@ def _if_flat(claim: Claim, directions: Array, rows: Vector) -> Array:
         direction = jnp.where(scale.size < jnp.inf, direction, 0)
         change = claim.jacobian.product(direction)
         slope, size = maxima(change / rows, direction / scale.unit)
-        return jnp.where(slope <= scale.eps**0.75 * size, direction, 0)
+        return jnp.where(slope <= near_rounding(scale.eps) * size, direction, 0)
 
     return jax.lax.map(tested, directions)
 
@@ -209,7 +210,7 @@ def _is_hidden(claim: Claim, rows: Vector, rounding: Vector) -> Flag:
     scale = claim.scale
     most = scale.noise_level / 10 * claim.jacobian.row_norms(scale.own_size)
     stuck = claim.stalled & everywhere(jnp.abs(claim.point.residual) <= most)
-    # There is no correction to follow, so the steps are as long as still leaves them smooth.
+    # There is no correction to follow. Over such steps the smooth part still cancels.
     step = scale.noise_level**0.5 * scale.own_size * irregular(rows)
     step = jnp.where(scale.size < jnp.inf, step, 0)
     return when(stuck, lambda: is_noise(claim, step, rows, rounding), jnp.array(False))

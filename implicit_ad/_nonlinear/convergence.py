@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from .._compile.trees import select
 from .._core.vectors import Count, Flag, Scalar, Vector
+from .._linear.backend import ROUGH
 from .evaluation import Evaluation
 from .problem import Problem
 
@@ -14,8 +15,8 @@ from .problem import Problem
 _MIN_RATE = 0.9
 # The relative residual of an iterative solve whose result estimates an error. After
 # another solver's steps in float32, the rest of a residual this small is rounding.
-_ESTIMATE_RTOL, _CLAIM_RTOL = 1e-3, {"float64": 1e-3, "float32": 0.05}
-_MAX_FORCING = 0.03
+_ESTIMATE_RTOL = 1e-3
+_CLAIM_RTOL = {"float64": _ESTIMATE_RTOL, "float32": 0.05}
 # How many corrections may fail to shrink: within the noise, and within the tolerance.
 _PATIENCE, _PATIENCE_IF_ACCEPTABLE = 4, 2
 
@@ -46,9 +47,10 @@ class Convergence(eqx.Module):
         if problem.minimises or problem.backend.direct:
             return _ESTIMATE_RTOL
         rate = jnp.fmin(merit / self.merit, 1)
-        expected = rate * self.error
-        forcing = jnp.fmin(jnp.maximum(rate**2, 0.1 / expected), _MAX_FORCING)
-        forcing = jnp.where(expected < 100, _ESTIMATE_RTOL, forcing)
+        # This would leave a tenth of the tolerance. Near the end, a solve is an estimate.
+        needed = 0.1 / (rate * self.error)
+        forcing = jnp.fmin(jnp.maximum(rate**2, needed), ROUGH)
+        forcing = jnp.where(needed > _ESTIMATE_RTOL, _ESTIMATE_RTOL, forcing)
         return jnp.where(claim, _CLAIM_RTOL[problem.layout.precision], forcing)
 
     def update(

@@ -13,12 +13,12 @@ from jaxtyping import Array
 from .._core.vectors import Flag, Vector, dot, matmul
 from .claims import EXPLAINED, Claim, ratio
 
-# Eight points, as Moré and Wild take. At even spacing, a periodic noise could look smooth.
+# Eight points, as Moré and Wild take. Evenly spaced, they could miss a periodic noise.
 _MULTIPLES = np.sign(np.arange(-3, 5)) * np.abs(np.arange(-3, 5)) ** 2**0.5
 
 
 def is_noise(claim: Claim, step: Vector, rows: Vector, rounding: Vector) -> Flag:
-    """Whether the noise at a few multiples of `step` accounts for the claim's residual."""
+    """Whether the noise at a few multiples of `step` accounts for the residual."""
 
     def values(k: Array) -> tuple[Array, Vector]:
         return claim.evaluate(k * step)[1:]
@@ -33,7 +33,7 @@ def is_noise(claim: Claim, step: Vector, rows: Vector, rounding: Vector) -> Flag
 
 
 def _noise(values: Array) -> Array:
-    """The deviation that independent errors in `values` would need for such differences."""
+    """The size of independent errors in `values` that would give such differences."""
     weights = jnp.asarray(_difference_weights(), values.dtype)
     differences = jnp.abs(matmul(weights, values - values[:1]))
     # Beyond the edge of its domain a function says nothing.

@@ -17,7 +17,9 @@ import jax.numpy as jnp
 
 from .._compile.trees import select, when
 from .._core.vectors import Flag, Scalar, Vector, dot, everywhere, irregular, maxima
-from .._linear.conditioning import MAX_NOISE, SAMPLES, Conditioning, is_negligible
+from .._linear.backend import near_rounding
+from .._linear.conditioning import MAX_NOISE, Conditioning, is_negligible
+from .._linear.probes import SAMPLES
 from .._linear.regularity import MAX_CHANGE, NOISE_WEIGHT, Evidence
 from .accuracy import REACH
 from .claims import EXPLAINED, Bound, Claim, Point, is_explained, ratio
@@ -153,7 +155,7 @@ def _at_first_sight(
     clear = conditioning.regular
     clear &= is_negligible(relative_noise, MAX_NOISE, claim.jacobian.direct)
     # With heavy cancellation in one equation, that `level` says too much of the others.
-    clear &= level <= eps**0.75
+    clear &= level <= near_rounding(eps)
     # Noise can excuse an error only if the solver can do no better.
     beyond_noise = is_negligible(relative_noise, relative_error, direct=False)
     clear &= located | ~claim.stalled | beyond_noise

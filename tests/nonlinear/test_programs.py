@@ -74,7 +74,7 @@ def test_the_gradient_of_a_million_unknowns_fits_in_a_gigabyte():
 # are in the test of success, where a kernel shares them and XLA does not.
 COPIES = {
     (iad.root_find, 3): (14, 20),
-    (iad.root_find, 300): (37, 51),
+    (iad.root_find, 300): (41, 54),
     (iad.fixed_point, 3): (14, 20),
     (iad.minimise, 3): (30, 41),
     (iad.least_squares, 3): (21, 30),

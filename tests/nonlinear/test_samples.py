@@ -1,4 +1,4 @@
-"""With `batch_axis`, each sample of a fixed point converges by itself."""
+"""Each sample of a fixed point converges. With `batch_axis`, so does its gradient."""
 
 import equinox as eqx
 import jax
@@ -31,20 +31,50 @@ def errors(found, b):
     return np.abs(found - exact).max(axis=1) / np.abs(exact).max(axis=1)
 
 
-def test_a_slow_sample_and_its_gradient_are_accurate_only_with_a_batch_axis():
-    def worst(axis):
-        layer = lambda x: solve(x, solver=ANDERSON, batch_axis=axis).value
-        value, pull = jax.vjp(layer, X)
-        return errors(value, X).max(), errors(*pull(COTANGENT), COTANGENT).max()
-
-    assert min(worst(None)) > 0.01
-    assert max(worst(0)) < 1e-4
+def test_a_slow_sample_and_its_gradient_are_accurate_with_a_batch_axis():
+    value, pull = jax.vjp(lambda x: solve(x, solver=ANDERSON, batch_axis=0).value, X)
+    assert errors(value, X).max() < 1e-4
+    assert errors(*pull(COTANGENT), COTANGENT).max() < 1e-4
 
 
 def test_a_sample_that_runs_out_of_steps_fails_the_solve():
-    options = {"solver": ANDERSON, "max_steps": 8, "throw": False}
-    assert solve(X, **options).ok
-    assert not solve(X, batch_axis=0, **options).ok
+    assert not solve(X, batch_axis=0, solver=ANDERSON, max_steps=8, throw=False).ok
+
+
+@pytest.mark.parametrize("solver", [ANDERSON, iad.Anderson(1e-5, 0.0), iad.Newton()])
+def test_samples_of_any_size_are_accurate_without_a_batch_axis(solver):
+    def fn(z, args, xp=jnp):
+        x, sizes, rates = args
+        return (sizes * xp.tanh(rates * (z.reshape(X.shape) / sizes @ W) + x)).ravel()
+
+    # The array is flat, so that its shape gives no hint of the samples.
+    run = jax.jit(lambda *args: iad.fixed_point(fn, 0 * X.ravel(), args, solver=solver))
+    rng = np.random.default_rng(1)
+    for rates in (RATES, rng.uniform(0, 0.95, RATES.shape), 0 * RATES + 0.5):
+        x, sizes = 0.1 * rng.normal(size=X.shape), 10 ** rng.uniform(-12, 0, RATES.shape)
+        args = [np.float32(a) for a in (x, sizes, rates)]
+        exact = np.zeros(X.size)
+        for _ in range(1000):
+            exact = fn(exact, args, np)
+        error = np.abs(run(*args).value - exact).reshape(X.shape).max(axis=1)
+        assert np.all(error <= 1e-4 * np.abs(exact).reshape(X.shape).max(axis=1))
+
+
+def test_the_tail_of_a_field_is_accurate_entry_by_entry():
+    source = np.eye(1, 400, dtype=np.float32)[0]
+    fn = lambda z, _: (
+        0.6 * jnp.pad(z, (1, 0))[:-1] + 0.33 * jnp.pad(z, (0, 1))[1:] + source
+    )
+    exact = np.linalg.solve(np.eye(400) - jax.jacfwd(fn)(np.zeros(400), None), source)
+    found = iad.fixed_point(fn, 0 * source, solver=ANDERSON).value
+    assert exact[-1] < 1e-15
+    np.testing.assert_allclose(found, exact, rtol=1e-4, atol=1e-18)
+
+
+def test_a_small_sample_with_no_fixed_point_fails_the_solve():
+    drifts = np.float32(RATES > 0.5)
+    fn = lambda z, _: (1 - drifts) * (z @ W / 2 + X) + drifts * (z + 1e-9 + z * z)
+    assert not iad.fixed_point(fn, 0 * X, solver=ANDERSON, throw=False).ok
 
 
 def test_a_layer_takes_a_negative_axis_of_unlike_leaves_and_gains_no_leaf():

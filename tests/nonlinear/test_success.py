@@ -302,3 +302,48 @@ def test_a_root_may_pass_through_zero_where_its_equation_cancels():
     both = jax.jit(jax.value_and_grad(rate))
     for p in np.float32([0, 1e-7, 1e-6, -1e-5, 3e-5, 1e-3]):
         np.testing.assert_allclose(both(p), [np.log1p(p), 1 / (1 + p)], atol=1e-6)
+
+
+def test_an_inner_solve_excuses_no_contradiction_beyond_its_noise():
+    @jax.jit
+    def solve(gap):
+        inner = lambda p: iad.root_find(lambda y, p: y**3 + y - p, 1.0, p).value
+        fn = lambda p, _: inner(p.sum()) - 2 - gap * jnp.arange(2)
+        return iad.root_find(fn, jnp.array([4.0, 5.0]), throw=False)
+
+    np.testing.assert_allclose(solve(0.0).value.sum(), 10, rtol=1e-9)
+    assert solve(0.0).ok and not solve(1e-7).ok
+
+
+def test_a_stall_is_put_down_to_an_inner_loop_only_as_far_as_that_is_noisy():
+    @jax.jit
+    def solve(level, slope):
+        def fn(y, _):
+            loop = lambda x: (x[0] + 1, level * jnp.sin(1e13 * x[1]))
+            _, wobble = jax.lax.while_loop(lambda x: x[0] < 1, loop, (0, y))
+            # A wrong slope makes Newton's steps overshoot.
+            return jax.lax.stop_gradient((1 - slope) * (y - 2) + wobble) + slope * (y - 2)
+
+        return iad.root_find(fn, 2 + 1e-6, throw=False)
+
+    noisy, smooth = solve(1e-7, 1.0), solve(0.0, 0.501)
+    assert noisy.ok and abs(noisy.value - 2) < 1e-6
+    assert not smooth.ok or abs(smooth.value - 2) < 2e-8
+
+
+def test_a_loose_tolerance_finds_no_pole_among_many_saturating_equations():
+    rng = np.random.default_rng(0)
+    w, x = (
+        np.float32(rng.normal(size=(32, 32)) / 7),
+        np.float32(rng.normal(size=(2048, 32))),
+    )
+    fn = lambda z, _: jnp.tanh(z @ w + 0.3 * x)
+    solve = lambda rtol: iad.fixed_point(
+        fn, 0 * x, solver=iad.Anderson(rtol), throw=False
+    )
+    solve, exact = jax.jit(solve), np.zeros(x.shape)
+    for _ in range(100):
+        exact = np.tanh(exact @ w + 0.3 * x)
+    for rtol in (0.1, 0.05, 0.02):
+        sol = solve(rtol)
+        assert sol.ok and np.abs(sol.value - exact).max() < rtol

@@ -129,7 +129,8 @@ class Anderson(Method):
 
     def _default_rtol(self, minimises: bool, size: int) -> dict[str, float]:
         # The largest of very many rounding errors leaves less room.
-        return {"float64": 1e-9, "float32": 1e-5 if size <= _SHORT else 2e-4}
+        usual = super()._default_rtol(minimises, size)
+        return usual if size <= _SHORT else usual | {"float32": 2e-4}
 
     def _linearises(self, problem: Problem) -> bool:
         return False
