@@ -18,10 +18,12 @@ from jaxtyping import Array
 
 from .._analysis.rounding import rounding_error
 from .._compile.devices import place_in_span
+from .._compile.trees import when
 from .._core.vectors import (
     Flag,
     Scalar,
     Vector,
+    everywhere,
     matmul,
     maxima,
     noise,
@@ -30,7 +32,7 @@ from .._core.vectors import (
 )
 from .backend import Backend, Factors, Matvec, Operator
 from .dense import MAX_DENSE, DenseLU
-from .probes import row_norms
+from .probes import SAMPLES, row_norms
 from .whitening import Whitened
 
 # `solve(b, rtol)` gives `x`, and whether the matrix is regular and the solve converged.
@@ -38,9 +40,9 @@ Solve = Callable[[Vector, Any], tuple[Vector, Flag]]
 # `sample(seed)` gives a sample of the rounding error in each equation.
 Sampler = Callable[[Any], Vector]
 
-# Two correct digits are promised. The largest of these samples is about seven times a
+# Two correct digits are promised. The largest of the `SAMPLES` is about seven times a
 # true error, and by Student's distribution under half of one about once in 10,000 times.
-SAMPLES, _MARGIN = 4, 2
+_MARGIN = 2
 TWO_DIGITS = 0.01
 MAX_NOISE = TWO_DIGITS / _MARGIN
 
@@ -125,9 +127,13 @@ class Factorised(Linearisation):
         return lambda b, rtol: backend.solve(factors, self.product, b, False, rtol)
 
     def row_norms(self, units: Vector) -> Vector:
-        if self.operator.dense is None:
-            return super().row_norms(units)
-        return matmul(jnp.abs(self.operator.dense), units)
+        if self.operator.dense is not None:
+            return matmul(jnp.abs(self.operator.dense), units)
+        probe = lambda: row_norms(self.product, units)
+        if (known := self.backend.known_row_norms(self.factors)) is None:
+            return probe()
+        (unit,) = maxima(units)
+        return when(~everywhere(units == unit), probe, unit * known)
 
 
 class Conditioning(NamedTuple):

@@ -24,10 +24,10 @@ from .._core.vectors import (
     nonzero_or_one,
 )
 from . import preconditioner
-from .backend import Backend, Factors, Matvec, Operator, System
+from .backend import SLACK, Backend, Factors, Matvec, Operator, System
 from .dense import MAX_DENSE, Truncated
 from .probes import Survey, survey
-from .restarts import Scaled, basis_size, iterate
+from .restarts import MIN_BASIS, Scaled, basis_size, iterate
 
 _DEFAULT_RTOL = {"float64": 1e-12, "float32": 1e-5}
 _STEPS_PER_UNKNOWN = 10
@@ -96,6 +96,7 @@ class Iterative(Backend):
     Attributes:
         guess: The magnitudes of a few unknowns. A basis has room for them all, so scaling
             each by itself costs no steps, and makes their units irrelevant.
+        contracts: As in `System`.
         exact: A row of zeros is a failure. It has no scale, so the residual may miss it.
     """
 
@@ -108,6 +109,7 @@ class Iterative(Backend):
     symmetric: bool = eqx.field(static=True)
     lenient: bool = eqx.field(static=True)
     samples: Samples | None = eqx.field(static=True)
+    contracts: bool = eqx.field(static=True)
     exact: bool = eqx.field(static=True, default=False)
 
     @classmethod
@@ -120,7 +122,7 @@ class Iterative(Backend):
         rtol, _ = tightened(rtol, 0, system.layout)
         rtol = jax.lax.stop_gradient(jnp.asarray(rtol, system.y.dtype))
         steps = step_limit(int(settings.max_steps or _default_steps(system.y.size)))
-        flags = bool(settings.symmetric), system.lenient, system.samples
+        flags = bool(settings.symmetric), system.lenient, system.samples, system.contracts
         few = system.y.size <= MAX_DENSE and not (system.stepper or spanned.value)
         guess = (
             jnp.abs(jax.lax.stop_gradient(system.y)) if few and set_up is None else None
@@ -140,7 +142,7 @@ class Iterative(Backend):
     def solve(
         self, factors: Factors, matvec: Matvec, b: Vector, transpose: bool, rtol: Any
     ) -> tuple[Vector, Flag]:
-        matrix = self._scaled(factors.data, matvec, transpose)
+        matrix = self._scaled(factors.data, matvec, transpose, b.dtype)
         x, ok = self._iterate(matrix, b, 0 if rtol is None else rtol, self.max_steps)
         ok &= factors.data.survey.sloping if self.exact else True
         return x, all_finite(x) if self.lenient else ok
@@ -158,8 +160,11 @@ class Iterative(Backend):
             Truncated() if size <= MAX_DENSE and not spanned.value else self.strict(size)
         )
 
+    def known_row_norms(self, factors: Factors) -> Vector | None:
+        return factors.data.survey.norms if factors.data.units is None else None
+
     def accuracy(self, dtype: Any) -> Any:
-        return 10 * self.rtol
+        return SLACK * self.rtol
 
     @property
     def _share(self) -> float:
@@ -180,8 +185,10 @@ class Iterative(Backend):
         x, ok = iterate(similar, b / units, rtol * self._share, steps)
         return units * x, ok
 
-    def _scaled(self, prepared: _Prepared, matvec: Matvec, transpose: bool) -> Scaled:
-        weights = rows = prepared.survey.rows
+    def _scaled(
+        self, prepared: _Prepared, matvec: Matvec, transpose: bool, dtype: Any
+    ) -> Scaled:
+        weights = rows = prepared.survey.rows.astype(dtype)
         scale, units = lambda v: rows * v, prepared.units
         if transpose and self.stepper:
             # A step's matrix is near its mass, whose columns need no survey of their own.
@@ -189,7 +196,7 @@ class Iterative(Backend):
         elif transpose and units is not None:
             weights = units
         elif transpose:
-            weights = survey(lambda v: matvec(scale(v)), rows).rows
+            weights = survey(lambda v: matvec(scale(v)), rows).rows.astype(dtype)
         basis = min(basis_size(rows), self.max_steps)
         if prepared.preconditioner is None:
             columns = 1 if units is None else units
@@ -198,7 +205,8 @@ class Iterative(Backend):
             if basis == self.max_steps:
                 symmetric = False  # No other method beats a basis that holds every step.
             precondition = lambda v: columns * scale(v)
-            return Scaled(matvec, weights, right, precondition, symmetric, basis)
+            short = self.contracts and basis == MIN_BASIS < min(rows.size, self.max_steps)
+            return Scaled(matvec, weights, right, precondition, symmetric, basis, short)
         inverse = preconditioner.product(prepared.preconditioner, transpose)
         right = lambda v: inverse(v / weights)
         return Scaled(matvec, weights, right, inverse, self.symmetric, basis)

@@ -17,11 +17,14 @@ import jax.numpy as jnp
 
 from .._compile.trees import select, when
 from .._core.vectors import Flag, Scalar, Vector, dot, everywhere, irregular, maxima
-from .._linear.conditioning import MAX_NOISE, SAMPLES, Conditioning, is_negligible
+from .._linear.backend import near_rounding
+from .._linear.conditioning import MAX_NOISE, Conditioning, is_negligible
+from .._linear.probes import SAMPLES
 from .._linear.regularity import MAX_CHANGE, NOISE_WEIGHT, Evidence
 from .accuracy import REACH
 from .claims import EXPLAINED, Bound, Claim, Point, is_explained, ratio
 from .closer import look_closer
+from .inexact import is_noise
 
 # If a Newton step leaves at most this much of the residual, a root exists (Kantorovich).
 # It leaves just so much at a double root, and more at a near miss.
@@ -29,12 +32,19 @@ _FOLD = 1 / 4
 
 
 class Verdict(NamedTuple):
-    """`unfinished` says that the point is no success yet, but that more steps may do."""
+    """What the test finds.
+
+    Attributes:
+        unfinished: The point is no success yet, but more steps may do.
+        sample: The first of the equations' rounding errors.
+    """
 
     ok: Flag
     unfinished: Flag
     bound: Bound
     evidence: Evidence
+    conditioning: Conditioning
+    sample: Vector
 
 
 class _Surroundings(NamedTuple):
@@ -67,16 +77,21 @@ def verify(claim: Claim) -> Verdict:
     # If dependent equations contradict each other, no step lessens the residual.
     reducible = ratio(remainder, point.residual, rows) <= 1 / 2
     consistent = lambda bound: reducible | is_explained(remainder, bound.rounding)
-    first, clear = _at_first_sight(claim, conditioning, error, corrected)
+    sample = claim.rounding(point.y, jnp.int32(0))
+    first, clear = _at_first_sight(claim, conditioning, error, corrected, sample)
     closer = lambda: look_closer(claim, conditioning, error, first)
     bound = when(~(clear & consistent(first)), closer, first)
 
-    around = _surroundings(claim, rows, bound, jnp.maximum(error, jnp.abs(bound.noise)))
-    located = bound.located
+    uncertainty = jnp.maximum(error, jnp.abs(bound.noise))
+    around = _surroundings(claim, rows, bound, uncertainty, corrected)
+    located, enough = bound.located, jnp.asarray(_FOLD / 2)
     if claim.inexact:
-        # Such noise cannot be read from the program, so the solver's stall measures it.
         near = maxima(error / claim.scale.noise_tol)[0] <= 1
-        located |= claim.stalled & near & around.crosses & bound.isolated
+        stuck = claim.stalled & near & around.crosses & bound.isolated & ~located
+        noisy = lambda: is_noise(claim, correction, rows, bound.rounding)
+        located |= when(stuck, noisy, jnp.array(False))
+        # What is no noise, a correction can still remove.
+        enough = jnp.where(stuck, 1 / 2, enough)
 
     curved = jnp.abs(corrected.residual - remainder)
     beyond_rounding = jnp.maximum(curved - EXPLAINED * bound.rounding, 0)
@@ -90,10 +105,10 @@ def verify(claim: Claim) -> Verdict:
 
     sound = bound.determined & ~bound.ran_away & ~around.pole & (point.merit < jnp.inf)
     ok = sound & located & ((attained & steady) | ~bound.isolated)
-    converging = ratio(corrected.residual, point.residual, rows) <= _FOLD / 2
+    converging = ratio(corrected.residual, point.residual, rows) <= enough
     promising = ~claim.stalled | converging | (located & attained)
     evidence = _evidence(claim, conditioning, bound, corrected)
-    return Verdict(ok, sound & ~ok & promising, bound, evidence)
+    return Verdict(ok, sound & ~ok & promising, bound, evidence, conditioning, sample)
 
 
 def _is_steady(
@@ -122,11 +137,14 @@ def _is_steady(
 
 
 def _at_first_sight(
-    claim: Claim, conditioning: Conditioning, error: Vector, corrected: Point
+    claim: Claim,
+    conditioning: Conditioning,
+    error: Vector,
+    corrected: Point,
+    sample: Vector,
 ) -> tuple[Bound, Flag]:
-    """The bound from one sample of the rounding, and whether it leaves no doubt."""
+    """The bound from one `sample` of the rounding, and whether it leaves no doubt."""
     scale, eps = claim.scale, claim.scale.eps
-    sample = claim.rounding(claim.point.y, jnp.int32(0))
     level = conditioning.level(sample)
     # The entries of a field were solved for together, but each is rounded by itself.
     noise = level * conditioning.response * (scale.own_size / scale.unit)
@@ -137,7 +155,7 @@ def _at_first_sight(
     clear = conditioning.regular
     clear &= is_negligible(relative_noise, MAX_NOISE, claim.jacobian.direct)
     # With heavy cancellation in one equation, that `level` says too much of the others.
-    clear &= level <= eps**0.75
+    clear &= level <= near_rounding(eps)
     # Noise can excuse an error only if the solver can do no better.
     beyond_noise = is_negligible(relative_noise, relative_error, direct=False)
     clear &= located | ~claim.stalled | beyond_noise
@@ -153,7 +171,7 @@ def _at_first_sight(
 
 
 def _surroundings(
-    claim: Claim, rows: Vector, bound: Bound, error: Vector
+    claim: Claim, rows: Vector, bound: Bound, error: Vector, corrected: Point
 ) -> _Surroundings:
     here = claim.point.residual
     if claim.linear:
@@ -168,6 +186,9 @@ def _surroundings(
     steep = slope > 2 * jnp.abs(here) + EXPLAINED * bound.rounding
     # Outside the domain on one side, the other decides.
     falls = jnp.fmax(jnp.abs(ahead), jnp.abs(behind)) < jnp.abs(here)
+    # Over a long step, some of many equations fall by chance. But at a pole, of any
+    # order, Newton's correction also leaves at least 1/e of the residual.
+    falls &= ~(jnp.abs(corrected.residual) <= _FOLD * jnp.abs(here))
     finite = jnp.isfinite(ahead + behind)
     even = jnp.where(finite, ahead + behind - 2 * here, 0)
     odd = jnp.where(finite, ahead - behind, 0)
