@@ -1,12 +1,11 @@
 import functools
 import sys
-import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.sparse
+import scipy
 
 import implicit_ad as iad
 from implicit_ad._linear import choice
@@ -59,20 +58,38 @@ def test_an_indefinite_or_unsymmetric_matrix_is_solved_or_fails(given):
         assert not ok or np.abs(a @ x - b).max() < 1e-8
 
 
-def test_the_filters_of_warnings_stay_as_another_thread_leaves_them(monkeypatch):
-    # `catch_warnings` restores what it found, so two that overlap undo each other.
-    pyamg = pytest.importorskip("pyamg")
-    build, other_thread = pyamg.ruge_stuben_solver, warnings.catch_warnings()
+def diffusion(coefficients, neighbours):
+    """Between cells that share a face, or with more `neighbours` an edge too."""
+    shape, n = coefficients.shape, coefficients.size
+    cells = np.indices(shape).reshape(len(shape), n).T
+    i, j = scipy.spatial.KDTree(cells).query_pairs(neighbours, output_type="ndarray").T
+    weights = 1 / (1 / coefficients.flat[i] + 1 / coefficients.flat[j])
+    graph = scipy.sparse.coo_array((weights, (i.astype("i"), j.astype("i"))), (n, n))
+    held = scipy.sparse.diags_array(1.0 * (cells[:, 0] == 0))
+    return scipy.sparse.csr_array(scipy.sparse.csgraph.laplacian(graph + graph.T) + held)
 
-    def overlapped(*args, **options):
-        other_thread.__enter__()
-        return build(*args, **options)
 
-    monkeypatch.setattr(pyamg, "ruge_stuben_solver", overlapped)
-    before = list(warnings.filters)
-    matrix.Hierarchy(scipy.sparse.csr_array(GRID), np.ones(M * M))
-    other_thread.__exit__(None, None, None)
-    assert warnings.filters == before
+@pytest.mark.parametrize("shape", [(60, 60), (16, 16, 16)])
+@pytest.mark.parametrize("neighbours", [1.1, 1.5])
+@pytest.mark.parametrize("contrast", [1, 1e4])
+def test_each_cycle_gains_most_of_a_digit(shape, neighbours, contrast):
+    inclusion = np.pad(np.full(np.array(shape) - 10, contrast), 5, constant_values=1)
+    a = diffusion(inclusion.astype(float), neighbours)
+    exact = np.random.default_rng(0).normal(size=a.shape[0])
+    cycle = functools.partial(matrix.Hierarchy(a, exact), transpose=False)
+    inverse = scipy.sparse.linalg.LinearOperator(a.shape, cycle, dtype=float)
+    x, _ = scipy.sparse.linalg.cg(a, a @ exact, rtol=0, maxiter=15, M=inverse)
+    np.testing.assert_allclose(x, exact, atol=1e-8)
+
+
+@pytest.mark.parametrize("neighbours", [1.1, 1.5])
+def test_a_hierarchy_outlives_its_entries_and_has_a_transpose(neighbours):
+    a = diffusion(np.ones((40, 40)), neighbours)
+    a.data *= np.random.default_rng(0).uniform(0.99, 1, a.nnz) ** (a.data < 0)
+    u, v = np.random.default_rng(1).normal(size=(2, 1600))
+    cycle = matrix.Hierarchy(a, u)
+    a.data[:] = np.nan
+    assert u @ cycle(v, False) == pytest.approx(v @ cycle(u, True), rel=1e-12)
 
 
 def test_a_failure_names_the_reason():

@@ -251,7 +251,7 @@ def test_the_store_is_bounded():
     bounded = Store(nbytes=35)
     for key in range(10):
         bounded.put(key, "small", 10)
-    assert len(bounded) == 3 and bounded.get(0) is None
+    assert len(bounded) == 3 and bounded.pop(0) is None
     bounded.put("large", "large", 95)
     assert len(bounded) == 1 and bounded.nbytes == 95
 

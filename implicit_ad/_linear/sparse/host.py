@@ -71,7 +71,7 @@ class Solve:
                 continue
             key = self.source, values.dtype.char, index
             with _lock, np.errstate(all="ignore"):
-                matrix = self._matrix(store.get(key), pattern, values)
+                matrix = self._matrix(store.pop(key), pattern, values)
                 store.put(key, matrix, matrix.nbytes)
                 yield matrix, part
                 store.put(key, matrix, matrix.nbytes)

@@ -14,6 +14,7 @@ from .factorisations import LU, Plan
 from .multigrid import Hierarchy
 from .pattern import probe
 from .policy import Policy
+from .store import return_free_memory
 
 # A factorisation costs about as much as this many solves with it.
 _SOLVES_PER_FACTORISATION = 24
@@ -25,20 +26,25 @@ _BACKWARD_ERROR = 1e-14
 _MAX_PINNINGS = 7
 # What Python holds for a matrix, however small.
 _OVERHEAD = 8192
+# A pass over the entries takes so many at a time, whose temporaries stay in the cache.
+_CHUNK = 2**15
+# The inverse of a matrix of more bytes takes hundreds of megabytes.
+_LARGE = 2**24
 
 
 class Inverse(NamedTuple):
-    """The factors of `diag(rows) A diag(columns)`, or a multigrid cycle for that."""
+    """The factors of `diag(rows) A diag(columns)`, or a multigrid cycle for that.
+    `None` stands for ones."""
 
     lu: LU
-    rows: np.ndarray
-    columns: Any
+    rows: np.ndarray | None
+    columns: np.ndarray | None
     cycles: bool = False
 
     def __call__(self, b: np.ndarray, transpose: bool) -> np.ndarray:
         """The solution for `b`, or for each row of `b`."""
         before, after = (self.rows, self.columns)[:: -1 if transpose else 1]
-        return after * self.lu.solve((before * b).T, transpose).T
+        return _times(after, self.lu.solve(_times(before, b).T, transpose).T)
 
 
 class Matrix:
@@ -47,7 +53,8 @@ class Matrix:
     Attributes:
         values: What `Pattern.compress` gave.
         usable: Whether it is finite, and all within the pattern.
-        inverse: Its `own`, or else that of an `earlier` matrix.
+        inverse: Its `own`, or else that of an `earlier` matrix, which is then spent: this
+            one takes over its arrays, since fresh pages cost more than filling them.
         stalled: Multigrid has failed, on it or on the earlier one.
         pinned: It was singular, and has been changed to hold some unknowns.
     """
@@ -55,13 +62,22 @@ class Matrix:
     def __init__(
         self, plan: Plan, values: np.ndarray, policy: Policy, earlier: Matrix | None
     ) -> None:
-        self.plan, self.values, self.policy = plan, values.copy(), policy
+        self.plan, self.policy = plan, policy
         self.inverse: Inverse | None = None if earlier is None else earlier.inverse
         self.stalled: bool = policy.automatic and earlier is not None and earlier.stalled
         self.own, self.pinned, self._spent = False, False, 0
         self._precision = np.finfo(values.dtype)
-        wide = np.result_type(values.dtype, np.float64)
-        self._entries = values.take(plan.pattern.sources).astype(wide, copy=False)
+        sources, wide = plan.pattern.sources, np.result_type(values.dtype, np.float64)
+        self.values: np.ndarray = (
+            np.empty_like(values) if earlier is None else earlier.values
+        )
+        self._entries: np.ndarray = (
+            np.empty(len(sources), wide) if earlier is None else earlier._entries
+        )
+        self.values[...] = values
+        for start in range(0, len(sources), _CHUNK):
+            part = slice(start, start + _CHUNK)
+            self._entries[part] = values.take(sources[part])
         finite = bool(np.isfinite(self._entries).all())
         self.usable = finite and not (plan.pattern.given and self._misses_entries())
 
@@ -103,9 +119,14 @@ class Matrix:
     @functools.cached_property
     def _rows(self) -> np.ndarray:
         """Multipliers that bring the sum of each row to one."""
-        return _reciprocal(
-            self._with(np.abs(self._entries)) @ np.ones(self.plan.pattern.size)
-        )
+        starts, sums = self.plan.pattern.matrix.indptr, []
+        count = max(_CHUNK * (len(starts) - 1) // len(self._entries), 1)
+        for first in range(0, len(starts) - 1, count):
+            # No row is empty, since each has its diagonal.
+            bounds = starts[first : first + count + 1]
+            sizes = np.abs(self._entries[bounds[0] : bounds[-1]])
+            sums.append(np.add.reduceat(sizes, bounds[:-1] - bounds[0]))
+        return _reciprocal(np.concatenate(sums))
 
     @functools.cached_property
     def _columns(self) -> np.ndarray:
@@ -120,6 +141,8 @@ class Matrix:
         """Make its own inverse, by the next method that is left, if there is one."""
         pattern, tried = self.plan.pattern, self.own and self.inverse is None
         self.inverse, self.own = None, True
+        if self._entries.nbytes > _LARGE:
+            return_free_memory()
         if not (tried or self.stalled) and self.policy.cycles(pattern):
             self.inverse = self._regular(self._hierarchy)
             self.stalled = self.inverse is None
@@ -182,10 +205,10 @@ class Matrix:
         signs = np.sign(self._sparse.diagonal().real)
         if not signs.all():
             return None
-        entries = self._entries.real
-        flipped = entries if signs.min() > 0 else entries * signs[self.plan.pattern.rows]
+        entries, rows = self._entries.real, None if signs.min() > 0 else signs
+        flipped = entries if rows is None else entries * rows[self.plan.pattern.rows]
         cycle = Hierarchy(self._with(np.ascontiguousarray(flipped)), probe(len(signs)))
-        return Inverse(LU(cycle, cycle.nbytes), signs, 1.0, cycles=True)
+        return Inverse(LU(cycle, cycle.nbytes), rows, None, cycles=True)
 
     def _refine(self, x: np.ndarray, b: np.ndarray, transpose: bool) -> np.ndarray:
         """`x` after a step of refinement, if preferring diagonal pivots lost accuracy."""
@@ -225,7 +248,7 @@ class Matrix:
             most, credit = (
                 (most, most / 4) if self.own else (min(most, _MAX_STALE_CYCLES), 4)
             )
-            tested = lambda direction, image: inverse.rows * direction
+            tested = lambda direction, image: _times(inverse.rows, direction)
         elif self._spent < _SOLVES_PER_FACTORISATION:
             floor, most, credit = _RTOL_FLOOR[size], _MAX_ITERATIONS, 2
             tested = lambda direction, image: weights**2 * image
@@ -233,7 +256,7 @@ class Matrix:
             return None
         product, rtol = self._product(transpose), max(rtol, floor)
         unit = np.abs(weights * b).max()
-        x, residual = np.zeros_like(b), b / unit
+        x, residual, spare = np.zeros_like(b), b / unit, np.empty_like(b)
         start = _norm(weights * residual)
         searched: Any = collections.deque(maxlen=1 if inverse.cycles else None)
         for step in range(1, most + 1):
@@ -242,15 +265,15 @@ class Matrix:
             image = product(direction)
             for old_direction, old_image, old_test, old_square in searched:
                 overlap = _dot(old_test, image) / old_square
-                direction -= overlap * old_direction
-                image -= overlap * old_image
+                direction -= np.multiply(overlap, old_direction, out=spare)
+                image -= np.multiply(overlap, old_image, out=spare)
             test = tested(direction, image)
             square = _dot(test, image)
             searched.append((direction, image, test, square))
             weight = _dot(test, residual) / square
-            x += weight * direction
-            residual -= weight * image
-            reduction = _norm(weights * residual) / start
+            x += np.multiply(weight, direction, out=spare)
+            residual -= np.multiply(weight, image, out=spare)
+            reduction = _norm(np.multiply(weights, residual, out=spare)) / start
             if reduction <= rtol:
                 return x * unit
             if step > credit and not reduction <= max(rtol, 1e-16) ** (
@@ -258,6 +281,10 @@ class Matrix:
             ):
                 break
         return None
+
+
+def _times(scales: np.ndarray | None, x: np.ndarray) -> np.ndarray:
+    return x if scales is None else scales * x
 
 
 # BLAS would wake its threads for these, and they would contend with XLA's.

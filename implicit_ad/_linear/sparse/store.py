@@ -1,7 +1,9 @@
 """What the host holds between solves, and when it lets go."""
 
 import atexit
+import ctypes
 import queue
+import sys
 import threading
 import time
 from collections import OrderedDict
@@ -27,13 +29,11 @@ class Store:
     def __len__(self) -> int:
         return len(self._items)
 
-    def get(self, key: Hashable) -> Any:
+    def pop(self, key: Hashable) -> Any:
         with self._lock:
-            self.last_used = time.monotonic()
-            if key not in self._items:
-                return None
-            self._items.move_to_end(key)
-            return self._items[key][0]
+            value, nbytes = self._items.pop(key, (None, 0))
+            self.nbytes -= nbytes
+            return value
 
     def put(self, key: Hashable, value: Any, nbytes: int) -> None:
         with self._lock:
@@ -105,6 +105,13 @@ store = Store(_MAX_BYTES)
 keeper = Keeper(store)
 # SciPy raises if a thread ends with objects still to free.
 atexit.register(keeper.release)
+
+
+def return_free_memory() -> None:
+    """glibc keeps what other threads have freed, such as the 300 MB in which XLA compiled
+    a large solve, and does not lend it to this one."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 class Owned:
