@@ -17,6 +17,7 @@ from .._compile.jaxprs import equations
 from .._core.layout import Layout
 from .._core.samples import Samples
 from .._core.vectors import Flag, Vector, matmul, noise
+from .sparse.packed import Packed
 
 Matvec = Callable[[Vector], Vector]
 
@@ -64,6 +65,7 @@ class Operator:
         dense: The matrix itself, if the caller already has it.
         entries: Those on a `SymbolicLU`'s pattern.
         factored: `matvec` goes through factors, and so is more exact than `dense`.
+        packed: The sparse matrix itself, which a `BandLU` needs.
     """
 
     matvec: Matvec
@@ -72,6 +74,7 @@ class Operator:
     dense: Inexact[Array, "n n"] | None = None
     entries: Array | None = None
     factored: bool = False
+    packed: Packed | None = None
 
     @classmethod
     def of(cls, matrix: Inexact[Array, "n n"]) -> "Operator":
@@ -140,6 +143,10 @@ class Backend(eqx.Module):
     def tiny(self) -> bool:
         """Whether it is plain JAX on a few unknowns."""
         return self.name == "tiny"
+
+    def for_steps(self, dtype: Any) -> "Backend":
+        """One for a loop that factorises at every step, and keeps its matrix regular."""
+        return self
 
     def strict(self, size: int) -> "Backend":
         """Itself, for a test of a matrix of this `size`, which its factors also serve.

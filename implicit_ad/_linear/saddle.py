@@ -82,6 +82,9 @@ class Regularised(Backend):
 
         def factorised(delta: Scalar) -> _Regularisation:
             scaled = Operator(self._scaled(operator.matvec, delta), self.scales, point)
+            if operator.packed is not None:
+                packed = operator.packed.scaled(self._balanced(delta), -self._more(delta))
+                scaled = replace(scaled, packed=packed)
             return _Regularisation(self.inner.factorise(scaled), delta)
 
         def attempt(last: tuple[_Regularisation, Count, Flag]) -> tuple:
@@ -129,9 +132,13 @@ class Regularised(Backend):
         root = (delta / self._most) ** 0.25
         return self.scales * jnp.where(self._rows, 1 / root, root)
 
+    def _more(self, delta: Scalar) -> Vector:
+        """What is added to `D`, in the balanced scales."""
+        ratios = self._balanced(delta) / self.scales
+        return jnp.where(self._rows, delta * ratios**2, 0)
+
     def _scaled(self, matvec: Matvec, delta: Scalar) -> Matvec:
-        scales = self._balanced(delta)
-        more = jnp.where(self._rows, delta * (scales / self.scales) ** 2, 0)
+        scales, more = self._balanced(delta), self._more(delta)
         return lambda v: scales * matvec(scales * v) - more * v
 
     def _is_felt(self, found: _Regularisation, matvec: Matvec, wanted: Flag) -> Flag:

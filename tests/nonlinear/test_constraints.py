@@ -190,3 +190,41 @@ def test_a_layer_trains_the_module_that_is_its_constraint():
     gradient = eqx.filter_grad(lambda layer: layer(jnp.zeros(2), 0.0)[0])(layer)
     assert_allclose(gradient.equalities.normal, [3 / 25, -4 / 25], rtol=1e-10)
     assert jax.tree.leaves(iad.LeastSquares(misfit)) == [misfit]
+
+
+def test_a_swing_up_that_is_far_from_convex_takes_few_steps():
+    """Two coupled pendulums with weak motors. Without the inertia, steps head for
+    saddles, and the heavier ones are never solved."""
+    count, upright = 80, np.array([np.pi, np.pi, 0, 0])
+
+    def rates(x, u, weight):
+        coupling = jnp.sin(x[1] - x[0]) / 2
+        first = u[0] - weight * jnp.sin(x[0]) + coupling * x[3] ** 2
+        second = u[1] - 4 * jnp.sin(x[1]) - coupling * x[2] ** 2
+        return jnp.stack([x[2], x[3], first, second])
+
+    def defects(z, weight):
+        x, h = z["x"], 3 / count
+        slopes = jax.vmap(rates, (0, 0, None))((x[1:] + x[:-1]) / 2, z["u"], weight)
+        return x[0], x[1:] - x[:-1] - h * slopes, x[-1] - upright
+
+    effort = lambda z, _: jnp.mean(z["u"] ** 2)
+    guess = {"x": np.linspace(0, upright, count + 1), "u": np.zeros((count, 2))}
+    bounds = [{"x": sign * np.inf, "u": sign * 4.5} for sign in (-1, 1)]
+
+    @jax.jit
+    def solve(weight):
+        sol = iad.minimise(effort, guess, weight, equalities=defects, bounds=bounds)
+        forces = jax.vjp(defects, sol.value, weight)[1](sol.multipliers.equalities)[0]
+        slopes = jax.tree.map(jnp.add, jax.grad(effort)(sol.value, weight), forces)
+        return sol, slopes, defects(sol.value, weight)
+
+    for weight in (5.0, 5.5, 6.0, 6.5):
+        sol, slopes, broken = solve(weight)
+        held = np.abs(sol.value["u"]) == 4.5
+        assert held.any()
+        assert np.all((slopes["u"] * sol.value["u"])[held] < 0)
+        for zeros in (*broken, slopes["x"], slopes["u"][~held]):
+            assert_allclose(zeros, 0, atol=1e-9)
+        if jax.default_backend() == "cpu":
+            assert sol.stats["steps"] <= 40

@@ -37,23 +37,16 @@ class Plan:
 
     def __init__(self, pattern: Pattern) -> None:
         self.pattern = pattern
-        self._order: np.ndarray | None = None
-        rows, columns = pattern.rows, pattern.matrix.indices
-        if np.ptp(rows - columns) > 2:
-            self._order = pattern.narrow_order
-            place = np.argsort(self._order)
-            if np.ptp(place[rows] - place[columns]) < np.ptp(rows - columns):
-                rows, columns = place[rows], place[columns]
-            else:
-                self._order = None
-        self._lower = max(1, int((rows - columns).max()))
-        self._upper = max(1, int((columns - rows).max()))
+        order, self._lower, self._upper = pattern.band
+        self._order = None if (np.diff(order) == 1).all() else order
         self.banded = self._lower + self._upper <= MAX_BAND
         if self.banded:
             # LAPACK's layout, by columns, with room above for the fill from pivoting.
+            place = np.argsort(order)
+            rows, columns = place[pattern.rows], place[pattern.matrix.indices]
             self._height = 2 * self._lower + self._upper + 1
             level = self._lower + self._upper + rows - columns
-            self._slots = columns.astype(np.intp) * self._height + level
+            self._slots = columns * self._height + level
 
     def factorise(self, entries: np.ndarray) -> LU | None:
         """The factors of a scaled matrix, or `None` if it is exactly singular."""

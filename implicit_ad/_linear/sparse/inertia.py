@@ -5,11 +5,12 @@ weight (Finsler, 1937). Elimination with diagonal pivots tells that by their sig
 dense row of `J` would fill the matrix, so it stays as a border, with one negative pivot.
 """
 
-import functools
+from functools import partial
 
 import numpy as np
 import scipy
 
+from .factorisations import MAX_BAND
 from .store import keeper
 
 _LONG_ROW = 64
@@ -24,22 +25,25 @@ def negative_curvature(matrix: scipy.sparse.csr_array, n: int, eps: float) -> np
     found = np.zeros(matrix.shape[0])
     if not np.isfinite(matrix.data).all():
         return found
-    hessian, rows = (matrix[:n, :n] + matrix[:n, :n].T) / 2, matrix[n:, :n]
+    hessian, rows, diagonal = matrix[:n, :n], matrix[n:, :n], np.abs(matrix.diagonal())
+    hessian = hessian + hessian.T
     rows.eliminate_zeros()
     # Without constraints any scale will do. With them, the caller has chosen the units.
-    sizes = np.abs(hessian.diagonal()) if n == len(found) else np.ones(n)
-    scales = 1 / np.sqrt(np.where(sizes > 0, sizes, sizes.max() or 1))
-    scaled = lambda x: x @ scipy.sparse.diags_array(scales)
-    hessian, rows = scaled(scaled(hessian).T), scaled(rows).tocsr()
-    softness, unit = np.abs(matrix.diagonal()[n:]), abs(hessian).sum(axis=1).max()
-    squares = (rows**2).sum(axis=1)
+    scales = np.ones(n)
+    if n == len(found):
+        scales = 1 / np.sqrt(np.where(diagonal > 0, diagonal, diagonal.max() or 1))
+    hessian.data *= scales[_row_of_each(hessian)] * scales[hessian.indices] / 2
+    softness, unit = diagonal[n:], _row_sums(hessian, np.abs(hessian.data)).max()
+    squares = _row_sums(rows, rows.data**2)
     # A small weight keeps every digit of `H`, and a large one holds the direction closer.
     weights = (1, eps**-0.25, eps**-0.5)[: 3 if rows.nnz else 1]
     for weight in weights:
         compliance = np.maximum(softness, squares / (weight * (unit or 1)))
         whole = _penalised(hessian, rows, compliance, eps)
-        direction = keeper.run(functools.partial(_downward, whole, n))
-        if direction is None:
+        definite = _is_definite_band(whole) if whole.shape[0] == n else None
+        if definite is False and weight != weights[-1]:
+            continue
+        if definite or (direction := keeper.run(partial(_downward, whole, n))) is None:
             return found
     found[:n] = scales * direction
     return found
@@ -52,15 +56,43 @@ def _penalised(
     eps: float,
 ) -> scipy.sparse.csc_array:
     """`H + J' J / compliance` and its rounding, with the long rows as a border."""
-    lengths, diagonal = np.diff(rows.indptr), scipy.sparse.diags_array
+    lengths, block = np.diff(rows.indptr), hessian
     long, short = lengths > _LONG_ROW, (lengths > 0) & (lengths <= _LONG_ROW)
-    block = hessian + rows[short].T @ diagonal(1 / compliance[short]) @ rows[short]
-    sizes = abs(block).sum(axis=1)
-    block += diagonal(16 * eps * np.where(sizes > 0, sizes, sizes.max() or 1))
+    if short.any():
+        weighted = rows[short]
+        weighted.data /= np.sqrt(compliance[short])[_row_of_each(weighted)]
+        block = hessian + weighted.T @ weighted
+    sizes = _row_sums(block, np.abs(block.data))
+    block = block + _diagonal(16 * eps * np.where(sizes > 0, sizes, sizes.max() or 1))
     if not long.any():
-        return block.tocsc()
-    whole = [[block, rows[long].T], [rows[long], diagonal(-compliance[long])]]
+        return block.T  # It is symmetric, and this is the layout that SuperLU takes.
+    whole = [[block, rows[long].T], [rows[long], _diagonal(-compliance[long])]]
     return scipy.sparse.block_array(whole, format="csc")
+
+
+# SciPy's own ways to do these three take longer than a small factorisation.
+def _row_of_each(matrix: scipy.sparse.csr_array) -> np.ndarray:
+    return np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
+
+
+def _row_sums(matrix: scipy.sparse.csr_array, entries: np.ndarray) -> np.ndarray:
+    return np.bincount(_row_of_each(matrix), entries, matrix.shape[0])
+
+
+def _diagonal(entries: np.ndarray) -> scipy.sparse.csr_array:
+    places = np.arange(len(entries) + 1, dtype=np.int32)
+    return scipy.sparse.csr_array((entries, places[:-1], places), (len(entries),) * 2)
+
+
+def _is_definite_band(matrix: scipy.sparse.csc_array) -> bool | None:
+    """By Cholesky's factorisation, or `None` if it is no narrow band."""
+    place = np.argsort(scipy.sparse.csgraph.reverse_cuthill_mckee(matrix, True))
+    i, j = place[_row_of_each(matrix)], place[matrix.indices]
+    if (width := (i - j).max()) > MAX_BAND:
+        return None
+    band, lower = np.zeros((width + 1, len(place)), order="F"), i >= j
+    band[(i - j)[lower], j[lower]] = matrix.data[lower]
+    return scipy.linalg.lapack.dpbtrf(band, lower=True, overwrite_ab=True)[1] == 0
 
 
 def _downward(matrix: scipy.sparse.csc_array, n: int) -> np.ndarray | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,15 @@ from ..backend import Operator, map_products
 _LONG_ROW = 32
 # Products with more entries than this are made one by one, which saves their memory.
 _MAX_AT_ONCE = 2**20
+
+
+class Band(NamedTuple):
+    """An `order` of the unknowns, and how far the entries then reach below the diagonal
+    and above it."""
+
+    order: np.ndarray
+    lower: int
+    upper: int
 
 
 class Pattern:
@@ -122,9 +131,16 @@ class Pattern:
         return sources.astype(np.min_scalar_type(self.products * self.size))
 
     @functools.cached_property
-    def narrow_order(self) -> np.ndarray:
-        """The reverse Cuthill-McKee order, which brings entries near the diagonal."""
-        return scipy.sparse.csgraph.reverse_cuthill_mckee(self.matrix)
+    def band(self) -> Band:
+        """In the reverse Cuthill-McKee order, unless its own is as narrow."""
+        order, rows, columns = np.arange(self.size), self.rows, self.matrix.indices
+        if (width := np.ptp(rows - columns)) > 2:
+            narrow = scipy.sparse.csgraph.reverse_cuthill_mckee(self.matrix)
+            place = np.argsort(narrow).astype(np.int32)
+            if np.ptp(place[rows] - place[columns]) < width:
+                order, rows, columns = narrow, place[rows], place[columns]
+        lower, upper = (rows - columns).max(), (columns - rows).max()
+        return Band(order, max(1, int(lower)), max(1, int(upper)))
 
     @functools.cached_property
     def separator(self) -> int:

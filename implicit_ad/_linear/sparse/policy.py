@@ -12,6 +12,9 @@ MAX_PRODUCTS = 64
 MAX_FACTORISED, _MAX_SEPARATOR, _MIN_MULTIGRID_SEPARATOR = 300_000, 1500, 300
 # A graph that is few separators long, such as a random one, has no sparse coarse levels.
 _MIN_MULTIGRID_LENGTH = 10
+# The stages of a control problem with some twenty states give a band this wide. A
+# program holds several copies of it, so its entries are limited too.
+_MAX_COMPILED_BAND, _MAX_COMPILED_ENTRIES = 128, 2**23
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +50,12 @@ class Policy:
     def cycles(self, pattern: Pattern) -> bool:
         """Whether multigrid comes first."""
         return self.suits_multigrid(pattern) and has_pyamg()
+
+    def compiles(self, pattern: Pattern) -> bool:
+        """Whether a `BandLU` in the program is to serve in place of the host."""
+        width = pattern.band.lower + pattern.band.upper
+        fits = width <= min(_MAX_COMPILED_BAND, _MAX_COMPILED_ENTRIES / pattern.size)
+        return self.automatic and fits
 
     def takes(self, pattern: Pattern) -> bool:
         """Whether it has a method that is worth the call of the host."""

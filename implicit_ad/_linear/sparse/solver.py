@@ -15,6 +15,7 @@ from jaxtyping import Array
 
 from ..._compile.callback import call_host
 from ..._compile.elsewhere import unless_on_host
+from ..._compile.kernels import ENABLED as KERNELS
 from ..._compile.tracing import trace
 from ..._compile.trees import is_tracer, when
 from ..._compile.unstable import make_cpu_client
@@ -23,6 +24,7 @@ from ..._core.vectors import Flag, Scalar, Vector, all_finite
 from ..backend import Backend, Factors, Matvec, Operator, System
 from ..dense import MAX_DENSE, Truncated
 from . import host
+from .band import BandLU
 from .detection import Limit, Undetectable, detector_for
 from .factorisations import plan_for
 from .mesh import Finder, Mesh
@@ -72,7 +74,7 @@ class SparseLU(eqx.Module):
 class Multigrid(eqx.Module):
     """Algebraic multigrid on the host, for elliptic problems (the `multigrid` extra).
 
-    It gets the Jacobian's entries as `SparseLU` does. A cycle on PyAMG's classical
+    It gets the Jacobian's entries as `SparseLU` does. A cycle on a classical
     hierarchy preconditions conjugate gradients, and one hierarchy serves the later steps
     and the derivative for as long as they converge fast. It is for matrices that are
     definite or nearly so, such as those of diffusion. If it stalls, the solve fails.
@@ -224,8 +226,16 @@ class Sparse(Backend):
     def factorise(self, operator: Operator) -> Factors:
         structure: Any = self.mesh or self.pattern
         values = structure.compress(operator)
-        other = None if self.elsewhere is None else self.elsewhere.factorise(operator)
+        other = None
+        if self.elsewhere is not None and not self._only_cycles:
+            other = self.elsewhere.factorise(operator)
         return Factors((values, other), ~all_finite(values))
+
+    def for_steps(self, dtype: Any) -> Backend:
+        # The host works in float64 whatever it is given, which a fine mesh needs.
+        if self.pattern is None or dtype != np.float64 or not KERNELS:
+            return self
+        return BandLU(self.pattern) if self.policy.compiles(self.pattern) else self
 
     def strict(self, size: int) -> Backend:
         elsewhere = None if self.elsewhere is None else self.elsewhere.strict(size)
@@ -252,14 +262,29 @@ class Sparse(Backend):
         rtol = jnp.fmax(jnp.asarray(0 if rtol is None else rtol, jnp.float32), self.zero)
         x, called = self._call(fn, values, rtol, b)
         found = x, all_finite(x)
-        if self.elsewhere is None:
+        if (elsewhere := self.elsewhere) is None:
             return found
         # That backend serves where the host was not called, or has no factors.
-        instead, args = self.elsewhere.solve, (b, transpose, rtol.astype(b.real.dtype))
+        instead, args = elsewhere.solve, (b, transpose, rtol.astype(b.real.dtype))
         if self.pattern is not None and self.policy.factorises(self.pattern):
             product = trace(lambda _, v: matvec(v), None, x)
             return unless_on_host(found, instead, other, product, *args)
-        return when(~(called & found[1]), lambda: instead(other, matvec, *args), found)
+
+        def fall_back() -> tuple[Vector, Flag]:
+            if other is not None:
+                return instead(other, matvec, *args)
+            survey = elsewhere.factorise(Operator(matvec, b, ()))
+            return instead(survey, matvec, b, False, args[-1])
+
+        return when(~(called & found[1]), fall_back, found)
+
+    @property
+    def _only_cycles(self) -> bool:
+        """Whether `elsewhere` is in reserve for a mesh that is too large to factorise.
+        Preparing it for every matrix would then cost as much as finding the entries."""
+        if self.name != "multigrid" or self.pattern is None:
+            return False
+        return not self.policy.factorises(self.pattern)
 
     @property
     def _source(self) -> Any:

@@ -115,6 +115,7 @@ def next_mu(
     point: Point,
     affine: Point,
     barrier: Barrier,
+    units: Units,
     exact: Flag,
     residuals: tuple[Vector, Vector],
 ) -> Scalar:
@@ -129,7 +130,13 @@ def next_mu(
     multipliers = point.multipliers + affine.multipliers
     work = jnp.abs(dot(residuals[0], affine.y)) + jnp.abs(dot(residuals[1], multipliers))
     share = _MARGIN * work / jnp.maximum(unequal.sum(), 1).astype(work.dtype)
-    least = jnp.minimum(share, jnp.minimum(4 * barrier.mu, barrier.first))
+    most = barrier.first
+    # A guess at the objective's own minimum has too small a unit, and a barrier in that
+    # lets the iterates hug their bounds. The unit grows with the multipliers, which mean
+    # something only if the steps are those of a convex model.
+    if at.hessian.formed:
+        most *= jnp.maximum(units.objective / barrier.units.objective, 1)
+    least = jnp.minimum(share, jnp.minimum(4 * barrier.mu, most))
     return jnp.where(exact, mu, jnp.maximum(mu, least))
 
 

@@ -7,34 +7,53 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import scipy
 from jaxtyping import Array
 
 from ..._core.vectors import Mask, Scalar, Vector, dot, matmul
-from ..._linear.backend import Matvec, map_products
+from ..._linear.backend import Backend, Matvec, Operator, map_products
 from ..._linear.probes import row_norms
+from ..._linear.sparse.band import BandLU
+from ..._linear.sparse.packed import Packed
+from ..._linear.sparse.pattern import Pattern
 from ..problem import hessian_product, value_and_gradient
 from .program import Program
 
 
 class Linear(NamedTuple):
     """A matrix `A`. If it is formed, these are its `entries` and those of its transpose:
-    on the CPU a sum down the columns is several times quicker than one along the rows."""
+    on the CPU a sum down the columns is several times quicker than one along the rows.
+    A sparse one may be `packed` instead, as its transpose then is."""
 
     times: Matvec
     transposed: Matvec
     entries: Any = None
     columns: Any = None
+    packed: tuple[Packed, Packed] | None = None
 
     @classmethod
     def of(cls, a: Array, columns: Array) -> "Linear":
         return cls(lambda v: matmul(v, columns), lambda v: matmul(v, a), a, columns)
 
+    @classmethod
+    def of_packed(cls, a: Packed, transposed: Packed) -> "Linear":
+        return cls(a.times, transposed.times, packed=(a, transposed))
+
+    @property
+    def formed(self) -> bool:
+        return self.entries is not None or self.packed is not None
+
     @property
     def T(self) -> "Linear":
+        if self.packed is not None:
+            return Linear.of_packed(*self.packed[::-1])
         return Linear(self.transposed, self.times, self.columns, self.entries)
 
     def scaled(self, weight: Scalar) -> "Linear":
         """A symmetric one that is formed, times `weight`."""
+        if self.packed is not None:
+            a = self.packed[0]._replace(entries=weight * self.packed[0].entries)
+            return Linear.of_packed(a, a)
         times = lambda v: weight * self.times(v)
         return Linear(times, times, *[weight * self.entries] * 2)
 
@@ -42,6 +61,8 @@ class Linear(NamedTuple):
         """The length of each row of `A diag(v)`, or an estimate from random signs."""
         if self.entries is not None:
             return jnp.sqrt(jnp.sum((self.columns * v[:, None]) ** 2, axis=0))
+        if self.packed is not None:
+            return self.packed[0].norms(v)
         return row_norms(self.times, v)
 
 
@@ -111,19 +132,21 @@ class Expansion:
         return jnp.concatenate([general, sizes, sizes]) if self.bounded else general
 
 
-def expander(program: Program, dense: bool, like: Vector) -> Callable[..., Expansion]:
+def expander(
+    program: Program, backend: Backend, like: Vector
+) -> Callable[..., Expansion]:
     """`expand(y, multipliers, weight)`, where the objective's `weight` is zero or one.
 
     A quadratic program's matrices are formed here, once.
     """
     zeros = jnp.zeros(len(program.rows), like.dtype)
-    once = dense and program.quadratic
-    constant = _derivatives(program, like, zeros, 1, dense)[2:] if once else None
+    once = program.quadratic and (backend.dense or isinstance(backend, BandLU))
+    constant = _derivatives(program, like, zeros, 1, backend)[2:] if once else None
 
     def expand(y: Vector, multipliers: Vector, weight: Scalar) -> Expansion:
         if constant is None:
             general = program.split(multipliers)[0]
-            found = _derivatives(program, y, general, weight, dense)
+            found = _derivatives(program, y, general, weight, backend)
             (objective, rows), gradient, jacobian, hessian = found
         else:
             objective, gradient = program.problem.merit_and_gradient(y)
@@ -136,9 +159,9 @@ def expander(program: Program, dense: bool, like: Vector) -> Callable[..., Expan
 
 
 def _derivatives(
-    program: Program, y: Vector, multipliers: Vector, weight: Any, dense: bool
+    program: Program, y: Vector, multipliers: Vector, weight: Any, backend: Backend
 ) -> tuple:
-    problem, factored = program.problem, dense and program.factored
+    problem, factored = program.problem, backend.dense and program.factored
 
     def first(y: Vector) -> tuple:
         if factored:
@@ -156,14 +179,43 @@ def _derivatives(
         return (rows, gradient + pull, misfit), (objective, gradient)
 
     (rows, _, _), linear, (objective, gradient) = jax.linearize(first, y, has_aux=True)
-    if dense:
+    if backend.dense:
         columns, second, slopes = map_products(linear, jnp.eye(y.size, dtype=y.dtype))
         jacobian, hessian = Linear.of(columns.T, columns), Linear.of(second, second)
         if factored:
             product = functools.partial(hessian_product, slopes.T, second)
             hessian = Linear(product, product, *[matmul(slopes, slopes.T) + second] * 2)
+    elif isinstance(backend, BandLU):
+        jacobian, hessian = _by_colours(backend.pattern, linear, y)
     else:
         _, times = jax.linearize(program.constraints, y)
         jacobian = Linear(times, lambda v: jax.linear_transpose(times, y)(v)[0])
         hessian = Linear(*[lambda v: linear(v)[1]] * 2)
     return (objective, rows), gradient, jacobian, hessian
+
+
+def _by_colours(whole: Pattern, linear: Callable, y: Vector) -> tuple[Linear, Linear]:
+    """The Jacobian and the Hessian, within the `whole` pattern of the Newton system.
+
+    A trip makes some fifty products with them, and one for each colour gives them both.
+    """
+    n, pattern = y.size, _first_columns(whole, y.size)
+
+    def product(v: Vector) -> Vector:
+        rows, gradient, _ = linear(v[:n])
+        return jnp.concatenate([gradient, rows])
+
+    like = jnp.zeros(pattern.size, y.dtype)
+    numbers = pattern.compress(Operator(product, like, ())).ravel()
+    layout = pattern.matrix.indices, pattern.matrix.indptr
+    places = scipy.sparse.csr_array((pattern.sources, *layout), pattern.matrix.shape)
+    parts = places[n:, :n], places[n:, :n].T.tocsr(), places[:n, :n]
+    jacobian, transposed, hessian = (Packed.of(numbers, x) for x in parts)
+    return Linear.of_packed(jacobian, transposed), Linear.of_packed(hessian, hessian)
+
+
+@functools.lru_cache(maxsize=8)
+def _first_columns(pattern: Pattern, n: int) -> Pattern:
+    entries = pattern.matrix[:, :n]
+    entries.resize(pattern.matrix.shape)
+    return Pattern.of(entries, given=False)

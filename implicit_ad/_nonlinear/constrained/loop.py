@@ -78,7 +78,7 @@ class Loop:
     progress: bool = False
 
     def run(self, skip: Any = False) -> tuple[LoopState, Tested]:
-        expand = expander(self.program, self.backend.dense, self.y0)
+        expand = expander(self.program, self._stepping, self.y0)
         stepping = lambda loop: ~loop.attempt.done
 
         def until_tested(state: tuple[LoopState, Tested]) -> tuple[LoopState, Tested]:
@@ -119,6 +119,10 @@ class Loop:
         loop = replace(loop, best=best, attempt=attempt, stats=stats, history=history)
         loop = replace(loop, point=loop.point._replace(y=y))
         return loop, tested._replace(polishing=polishing)
+
+    @property
+    def _stepping(self) -> Backend:
+        return self.backend.for_steps(self.y0.dtype)
 
     @functools.cached_property
     def _judge(self) -> Callable[..., Tested]:
@@ -172,7 +176,7 @@ class Loop:
         point = _settled(at, point, guess.on, restoring)
         units = Units.at(at, jnp.maximum(jnp.abs(y), attempt.typical), barrier.units)
         stepper = Stepper(at, units, point, barrier, guess, target)
-        steps = stepper.steps(self.backend, loop.shift, loop.delta, loop.careful)
+        steps = stepper.steps(self._stepping, loop.shift, loop.delta, loop.careful)
         (length,) = maxima(steps.affine.y / units.sizes)
         progress, solved, here = self._assess(stepper, steps, length, attempt.warm)
 

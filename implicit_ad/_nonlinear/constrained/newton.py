@@ -13,10 +13,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ..._compile.trees import when
 from ..._core.vectors import Flag, Mask, Scalar, Vector, matmul, maxima
 from ..._linear.backend import Backend, Operator
 from ..._linear.cholesky import cholesky
 from ..._linear.saddle import Regularised
+from ..._linear.sparse.band import Condensed
+from ..._linear.sparse.packed import Packed
 from .expansion import Expansion
 
 Solve = Callable[[Vector, Vector], tuple[Vector, Vector]]
@@ -70,6 +73,23 @@ def next_shift(shift: Scalar, last: Scalar) -> Scalar:
     return jnp.where(shift > 0, _GROWTH * shift, first)
 
 
+def _first_positive(
+    factorise: Callable[[Scalar], tuple[Any, Flag]],
+    blank: Any,
+    least: Scalar,
+    last: Scalar,
+) -> tuple[Scalar, Any]:
+    """The first shift from `least` on whose factors are positive, and those factors."""
+
+    def again(state: tuple) -> tuple:
+        shift = jnp.where(state[0] < 0, least, next_shift(state[0], last))
+        factors, positive = factorise(shift)
+        return shift, factors, ~positive & (shift < _MAX_SHIFT)
+
+    start = jnp.full_like(least, -1), blank, jnp.array(True)
+    return jax.lax.while_loop(lambda state: state[2], again, start)[:2]
+
+
 def equilibration(
     units: Units, diagonal: Vector, free: Any, compliance: Vector, on: Mask
 ) -> Vector:
@@ -110,33 +130,53 @@ class System:
     def _general(self, rows: Vector) -> Vector:
         return rows[: len(self.at.program.rows)]
 
+    @property
+    def _weights(self) -> Vector:
+        """Those of the general rows once they are eliminated, which keep half the digits
+        of the Hessian."""
+        eps = jnp.finfo(self.compliance.dtype).eps
+        softened = self.compliance + eps**0.5 * self.units.compliance
+        return self._general(jnp.where(self.on, 1 / softened, 0))
+
+    @property
+    def _rounding(self) -> float:
+        """That of Cholesky's factorisation, relative to the diagonal."""
+        return 4 * self.at.y.size**0.5 * float(jnp.finfo(self.at.y.dtype).eps)
+
+    def band_shift(self, least: Scalar, last: Scalar, wanted: Flag) -> Scalar:
+        """The shift of `condensed`, for packed matrices, or `least` if not `wanted`."""
+        hessian, jacobian = self.at.hessian.packed, self.at.jacobian.packed
+        assert hessian is not None and jacobian is not None
+
+        def search() -> Scalar:
+            matrix = Condensed.of(hessian[0], jacobian[0], self._weights)
+            rounding = self._rounding * jnp.abs(matrix.diagonal)
+            more = jnp.where(self._bounds()[2], rounding, jnp.inf)
+            test = lambda shift: (None, matrix.is_positive(more + self._diagonal(shift)))
+            return _first_positive(test, None, least, last)[0]
+
+        return when(wanted, search, least)
+
     def condensed(self, least: Scalar, last: Scalar) -> tuple[Scalar, Solve]:
         """A shift of at `least` so much that makes the Hessian convex along the
         constraints, and a quick solve that keeps half the digits. It is for matrices.
 
         With every row eliminated, that is so if Cholesky's factorisation exists.
         """
-        at, free, eps = self.at, self._bounds()[2], jnp.finfo(least.dtype).eps
-        softened = self.compliance + eps**0.5 * self.units.compliance
-        weights = self._general(jnp.where(self.on, 1 / softened, 0))
+        at, free, weights = self.at, self._bounds()[2], self._weights
         weighted, n = at.jacobian.columns * weights[None], at.y.size
         matrix = at.hessian.entries + matmul(weighted, at.jacobian.entries)
         identity = jnp.eye(n, dtype=bool)
         kept = jnp.outer(free, free) if at.bounded else True
-        rounding = 4 * n**0.5 * eps * jnp.abs(matrix)
+        rounding = self._rounding * jnp.abs(matrix)
 
-        def factorise(shift: Scalar) -> Any:
+        def factorise(shift: Scalar) -> tuple[Any, Flag]:
             more = jnp.where(identity, rounding + self._diagonal(shift)[None], 0)
-            return cholesky(jnp.where(kept, matrix + more, identity.astype(matrix.dtype)))
+            shifted = jnp.where(kept, matrix + more, identity.astype(matrix.dtype))
+            return (factor := cholesky(shifted)), factor.positive
 
-        def again(state: tuple) -> tuple:
-            shift = jnp.where(state[0] < 0, least, next_shift(state[0], last))
-            factor = factorise(shift)
-            return shift, factor, ~factor.positive & (shift < _MAX_SHIFT)
-
-        blank = type(jax.eval_shape(factorise, least))(jnp.zeros_like(matrix))
-        start = jnp.full_like(least, -1), blank, jnp.array(True)
-        shift, factor, _ = jax.lax.while_loop(lambda state: state[2], again, start)
+        blank = type(jax.eval_shape(factorise, least)[0])(jnp.zeros_like(matrix))
+        shift, factor = _first_positive(factorise, blank, least, last)
 
         def solve(a: Vector, b: Vector) -> tuple[Vector, Vector]:
             right = jnp.where(free, a + at.jacobian.transposed(weights * b), 0)
@@ -159,9 +199,14 @@ class System:
             rows = jnp.where(on, at.jacobian.times(dy) - compliance * dm, -v[n:])
             return jnp.concatenate([jnp.where(free, top, v[:n]), rows])
 
-        scales = equilibration(self.units, diagonal, free, compliance, on)
+        scales, packed = equilibration(self.units, diagonal, free, compliance, on), None
+        if at.hessian.packed is not None and at.jacobian.packed is not None:
+            moving = jnp.concatenate([jnp.broadcast_to(free, n), on])
+            own = jnp.where(free, diagonal, 1), jnp.where(on, -compliance, -1)
+            packed = Packed.saddle(at.hessian.packed[0], *at.jacobian.packed)
+            packed = packed.scaled(moving.astype(scales.dtype), jnp.concatenate(own))
         backend = Regularised(backend.name, backend, scales, n, delta, _CAUTION)
-        factors = backend.factorise(Operator(matvec, scales, (at.y,)))
+        factors = backend.factorise(Operator(matvec, scales, (at.y,), packed=packed))
 
         def solve(a: Vector, b: Vector) -> tuple[Vector, Vector]:
             right = jnp.concatenate([jnp.where(free, a, 0), jnp.where(on, b, 0)])

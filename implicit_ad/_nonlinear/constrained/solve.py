@@ -47,27 +47,24 @@ def solve_constrained(kind: Any, fn: Any, y0: PyTree, args: Any, given: Any) -> 
     )
     traced, y, layout = flatten(kind, fn, y0, args, given.has_aux)
     box, smoothing = Box.of(given.bounds, layout), smoothing_of(given.smoothing, y)
-
-    def sized_by(y: Vector) -> Accuracy:
-        typical, rtols = (
-            y if box is None else box.typical(y),
-            solver._default_rtol(True, y.size),
-        )
-        return Accuracy.of(solver, layout, typical, rtols, None)
-
-    program = Program.of(kind(traced, sized_by(y), box, None, layout), functions, args, y)
+    # The accuracy and the backend are chosen once the constraints have been traced.
+    unset: Any = None
+    program = Program.of(kind(traced, unset, box, unset, layout), functions, args, y)
     if len(program.rows):
         y = without_rounding(
             stop_gradient(program.constraints), stop_gradient(y), layout.eps
         )
-    accuracy = sized_by(y)
+    typical, rtols = (
+        y if box is None else box.typical(y),
+        solver._default_rtol(True, y.size),
+    )
+    accuracy = Accuracy.of(solver, layout, typical, rtols, None)
     program = replace(program, problem=replace(program.problem, accuracy=accuracy))
     if not len(program.rows) and box is None:
         # The loop needs a row, and one of minus infinity never binds.
         program = replace(
             program, problem=replace(program.problem, box=Box.of((None, None), layout))
         )
-    unset: Any = None  # The backend is chosen from the conditions.
     fn = program.problem.fn
     conditions = Conditions(fn, accuracy, None, unset, layout, program=program)
     backend = derivative = _backend(solver.linear_solver, conditions, y)

@@ -53,6 +53,9 @@ class Stepper:
         shift = least = jnp.where(guess.on, 0, barrier.damping)
         if backend.dense:
             shift, quick = system.condensed(least, last_shift)
+        elif at.hessian.packed is not None:
+            # On a fine mesh that test is too strict to have the last word.
+            shift = system.band_shift(least, last_shift, ~guess.on)
         quadratic = at.program.quadratic
         exact = quadratic & (shift == 0) & (last_shift == 0) & ~careful
 
@@ -119,7 +122,8 @@ class Stepper:
 
         def one(last: tuple, second: Flag) -> tuple:
             affine = last[1]
-            mu = next_mu(at, point, affine, self.barrier, exact, (stationarity, broken))
+            residuals = stationarity, broken
+            mu = next_mu(at, point, affine, self.barrier, self.units, exact, residuals)
             corrects, mu = exact & (mu > self.target), jnp.maximum(mu, self.target)
             products = mu - jnp.where(corrects, affine.slacks * affine.multipliers, 0)
             aim = jnp.where(inside & second, products / multipliers, 0)
