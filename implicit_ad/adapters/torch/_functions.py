@@ -104,7 +104,11 @@ def record_field(
 ) -> Recording:
     """Record `whole`, which wraps the user's `fn`, for a solve that plain Torch could
     step too. Unless `compiled` insists, it is refused where compiling would not pay."""
-    followed = torch.is_grad_enabled() and any(x.requires_grad for x in split(inputs)[0])
+    start = split(inputs)[0]
+    followed = torch.is_grad_enabled() and any(x.requires_grad for x in start)
+    # In plain Torch the first evaluation, and no other, gets the caller's own `y0`.
+    if any(map(reach.can_recognise, start)):
+        raise Unrecordable("may tell `y0` from the later states, as `y is y0` does")
 
     def accept(recording: Recording) -> None:
         if recording.changes_inputs:

@@ -23,6 +23,8 @@ GRAPHS_HOLD_OBJECTS = torch.__version__ >= "2.13"
 TO_COPY = torch.ops.aten._to_copy.default
 # What Torch's own checks of values end in.
 IS_ALL_TRUE = torch.ops.aten._is_all_true.default
+# What a function mode sees of `no_grad`, `enable_grad` and `set_grad_enabled`.
+SET_GRAD_MODE = torch._C._set_grad_enabled
 # Whether a `torch.func` transform is running.
 transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
 # Whether a tensor belongs to a `torch.func` transform.

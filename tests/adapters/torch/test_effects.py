@@ -8,6 +8,7 @@ import queue
 import random
 import types
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -142,6 +143,71 @@ def test_an_attempt_to_record_does_not_move_what_a_field_reads(make):
         return odeint(lambda t, y: -y * factor(y), leaf(1.0), SPAN, method="rk4")
 
     assert_close(solve(odeint), solve(torchdiffeq.odeint))
+
+
+def marked(y0):
+    y0.is_start = True
+    return lambda y: hasattr(y, "is_start")
+
+
+RECOGNISERS = {
+    "is": lambda y0: lambda y: y is y0,
+    "id": lambda y0: lambda y, start=id(y0): id(y) == start,  # noqa: B008
+    "set": lambda y0: lambda y, starts={y0}: y in starts,  # noqa: B006
+    "weak reference": lambda y0: lambda y, start=weakref.ref(y0): start() is y,  # noqa: B008
+    "attribute": marked,
+    "type": lambda y0: lambda y: isinstance(y, nn.Parameter),
+}
+
+
+@pytest.mark.parametrize("name", RECOGNISERS)
+@pytest.mark.parametrize("solve", ["odeint", "odeint_adjoint"])
+@pytest.mark.parametrize("method", ["rk4", "dopri5"])
+def test_a_field_that_recognises_its_start_does_so_as_in_torchdiffeq(name, solve, method):
+    def states(odeint):
+        y0 = nn.Parameter(ONE.clone())
+        is_start = RECOGNISERS[name](y0)
+        field = nn.Module()
+        field.forward = lambda t, y: -y * (2 if is_start(y) else 1)
+        return odeint(field, y0, SPAN, method=method, rtol=1e-3)
+
+    with pytest.warns(UserWarning, match="may tell `y0` from the later states"):
+        assert_close(states(globals()[solve]), states(getattr(torchdiffeq, solve)))
+
+
+def test_a_field_that_only_computes_with_its_start_compiles():
+    y0, scale = leaf(1.0), None
+    field = lambda t, y: (y0 + y) * (2 if scale is None else scale)
+    assert odeint(field, y0, SPAN, method="euler", compiled=True)[-1] == 5
+
+
+@pytest.mark.parametrize("before", [True, False])
+@pytest.mark.parametrize("method", ["rk4", "dopri5"])
+def test_a_grad_mode_that_a_field_leaves_behind_acts_as_in_torchdiffeq(before, method):
+    def field(t, y):
+        slope = -k * y
+        torch.set_grad_enabled(not before)
+        return slope
+
+    def outcome(odeint):
+        with torch.set_grad_enabled(before):
+            y = odeint(field, ONE, SPAN, method=method)
+            after = torch.is_grad_enabled()
+        return y, after, y.requires_grad
+
+    k = leaf(2.0)
+    with pytest.warns(UserWarning, match="leaves Torch's grad mode changed"):
+        assert_close(outcome(odeint), outcome(torchdiffeq.odeint))
+
+
+def test_a_field_that_switches_gradients_on_for_a_while_compiles_without_them():
+    def field(t, y):
+        with torch.set_grad_enabled(True):
+            y = y.detach().requires_grad_()
+            return torch.autograd.grad(y**2, y)[0]
+
+    with torch.no_grad():
+        assert odeint(field, ONE, SPAN, method="euler", compiled=True)[-1] == 3
 
 
 def test_attention_without_dropout_compiles_on_a_fixed_grid():

@@ -11,10 +11,12 @@ import contextlib
 import contextvars
 import dis
 import functools
+import itertools
 import queue
 import random
 import sys
 import types
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -60,6 +62,9 @@ _ANY_ATTRIBUTE = frozenset(
     ]
 )
 _GRAD_MODE = {"is_grad_enabled", "is_inference_mode_enabled", "requires_grad"}
+# `_names_in` counts the operator `is` as `is_`, and the built-ins `id` and `hash` as
+# `__hash__`.
+_IDENTITY = {"is_", "is_not"}
 _NOT_IN_A_CALL = {"__init__", "__post_init__", "__repr__", "__str__", "__setstate__"}
 _MEMOISED: Any = type(functools.cache(len))
 _MODULES_OWN = frozenset(vars(nn.Module()))
@@ -87,6 +92,7 @@ class Reach:
         self.hidden: str | None = None
         self._names = {"forward"}
         self._seen: dict[Any, Any] = {}
+        self._keys: set[int] = set()  # the ids of what dictionaries and sets look up
         self._queue: list[tuple[str, Any]] = [("args", root) for root in roots]
         self._unnamed: list[dict[str, Any]] = []  # attributes, until some code names them
         self._namespaces: list[dict[str, Any]] = []  # of the user's Python modules
@@ -101,6 +107,18 @@ class Reach:
     def reads_grad_mode(self) -> bool:
         """Whether the code may ask if autograd is following it."""
         return not self._names.isdisjoint(_GRAD_MODE)
+
+    def can_recognise(self, tensor: Tensor) -> bool:
+        """Whether the code may tell `tensor` from a copy of it."""
+        names = self._names
+        if "__hash__" in names or id(tensor) in self._keys:
+            return True
+        if not names.isdisjoint(vars(tensor)):
+            return True
+        if type(tensor) is not Tensor and type(tensor).__name__ in names:
+            return True
+        held = id(tensor) in self._seen or weakref.getweakrefcount(tensor) > 0
+        return held and not names.isdisjoint(_IDENTITY)
 
     @contextlib.contextmanager
     def caches_emptied_by_failure(self) -> Iterator[None]:
@@ -158,6 +176,8 @@ class Reach:
     def _contents(self, name: str, x: Any) -> None:
         """What `x` holds other than as attributes."""
         parts: Iterable[Any] = ()
+        if isinstance(x, dict | set | frozenset):
+            self._keys.update(map(id, x))
         if isinstance(x, dict):
             self.holders.append(holders.mapping(f"`{name}[{{}}]`", x))
             parts = x.values()
@@ -283,8 +303,14 @@ class _Names(NamedTuple):
 def _names_in(code: types.CodeType) -> _Names:
     instructions = list(dis.get_instructions(code))
     variables = [x.argval for x in instructions if x.opname.endswith("_GLOBAL")]
+    named = [*code.co_names, *(x for x in code.co_consts if type(x) is str)]
+    for operand, instruction in itertools.pairwise(instructions):
+        if instruction.opname == "IS_OP" and operand.opname != "LOAD_CONST":
+            named.append("is_")
+    if "id" in variables or "hash" in variables:
+        named.append("__hash__")
     own = _Names(
-        frozenset([*code.co_names, *(x for x in code.co_consts if type(x) is str)]),
+        frozenset(named),
         # Pytest gives each `assert` globals that no source can name, and that lead to
         # all of its own state.
         frozenset(filter(str.isidentifier, variables)),

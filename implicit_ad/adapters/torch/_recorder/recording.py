@@ -24,6 +24,7 @@ from .._trees import plain_containers, split
 from .checking import check
 from .graph import Extract
 from .kernels import plain_kernels
+from .modes import LeavesMode, modes_kept
 from .record import Record, Unrecordable
 from .replay import replay
 from .tape import Tape
@@ -64,6 +65,7 @@ class Recording:
         changes_inputs: Whether it wrote to `inputs`, which are copies.
         reads_requires_grad: Whether it asked that of what depends on `inputs`, which in a
             recording always require gradients.
+        switches_grad_mode: Whether it set that mode, if only for a while.
         applies: The name of an `autograd.Function` that it applied to other tensors.
     """
 
@@ -76,6 +78,7 @@ class Recording:
     counters: list[Counter]
     changes_inputs: bool
     reads_requires_grad: bool
+    switches_grad_mode: bool
     applies: str | None
 
     def count(self, calls: int | Tensor) -> None:
@@ -132,7 +135,8 @@ def record(
         raise Unrecordable("is given a subclass of Tensor")
     surroundings, state = Surroundings(), reach or Reach(fn)
     # A recording needs autograd, to show where derivatives pass.
-    if state.reads_grad_mode and not torch.is_grad_enabled():
+    training = torch.is_grad_enabled()
+    if state.reads_grad_mode and not training:
         raise Unrecordable("asks whether gradients are on, and they are off")
     call = lambda *tensors: fn(*outline.unflatten(tensors))
     draw = Draw([])
@@ -160,6 +164,16 @@ def record(
         check(record, plain, numbers, second.inputs, second.outputs)
         return record
 
+    def refuse_switching_on(first: Recording, point: list[Tensor]) -> None:
+        """A recording has gradients on, so it cannot see a function leave them on."""
+        with first.draw.repeated(), Snapshot(state.holders).undone(), torch.no_grad():
+            try:
+                _call(call, point, surroundings, generators, None, assumes)
+            except LeavesMode:
+                raise
+            except Exception:  # it takes a gradient, and has always been let to
+                return
+
     def checked() -> Recording:
         point = [surroundings.plain(t).detach() for t in tensors]
         try:
@@ -167,6 +181,8 @@ def record(
         except Stateful as error:
             raise Unrecordable(str(error)) from None
         first.counters += counters
+        if first.switches_grad_mode and not training:
+            refuse_switching_on(first, point)
         accept(first)
         # One object for equal records, so that later comparisons are quick.
         record = _checked.get(first.extract.record, lambda: compare(first, point))
@@ -231,7 +247,7 @@ def _call(
     # Under a transform, Torch's own work on a closed-over tensor would go untransformed.
     swap = Swap(stand_in, copies) if surroundings.unusual else None
     with watch.draw.undone_by_failure():
-        with quiet(True), surroundings.device(), watch.active():
+        with modes_kept(), quiet(True), surroundings.device(), watch.active():
             with swap or contextlib.nullcontext():
                 outputs, outline = split(plain_containers(fn(*copies)))
             outputs = swap.swap(outputs) if swap else outputs
@@ -247,6 +263,7 @@ def _call(
         counters=counters,
         changes_inputs=watch.tape.has_changed_inputs(),
         reads_requires_grad=watch.reads_requires_grad,
+        switches_grad_mode=watch.switches_grad_mode,
         applies=watch.tape.applied_function(),
     )
 

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from .._effects import is_reparametrisation
 from .._random import Draw, default_generators
 from .._unstable import (
+    SET_GRAD_MODE,
     DispatchMode,
     hooks_of,
     is_checkpoints_marker,
@@ -30,7 +31,9 @@ _READS += f"__array__ __dlpack__ {_SCALARS}"
 _HOOKS = "register_hook register_post_accumulate_grad_hook retain_grad backward detach_"
 _GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
-_IS_LEAF = Tensor.is_leaf.__get__  # type: ignore[attr-defined]
+# They tell how a tensor was made, and a solver makes each of its states in its own way.
+_ORIGIN = "is_leaf grad retains_grad output_nr _base _version"
+_ORIGINS = {getattr(Tensor, x).__get__: x for x in _ORIGIN.split()}
 _UNSEEN = {
     **{getattr(Tensor, x): f"reads a tensor's value, with `{x}`" for x in _READS.split()},
     **{getattr(Tensor, x): f"calls `{x}` on a tensor" for x in _HOOKS.split()},
@@ -55,12 +58,13 @@ class Watch:
     Attributes:
         draw: The random generators that the call used, as they were before.
         reads_requires_grad: Whether the user's code asked that of a live tensor.
+        switches_grad_mode: Whether any code set that mode.
     """
 
     def __init__(self, tape: Tape, generators: Sequence[Generator] = ()) -> None:
         self.tape = tape
         self.draw = Draw([])
-        self.reads_requires_grad = False
+        self.reads_requires_grad = self.switches_grad_mode = False
         # By its first draw, the call may have seeded `generators`, as inside `fork_rng`.
         self._before = Draw(generators)
         self._refusal: str | None = None
@@ -116,8 +120,9 @@ class _Functions(TorchFunctionMode):
             raise self._watch.refuse(_UNSEEN[func])
         if func == _REQUIRES_GRAD and self._watch.tape.is_live(args[0]):
             self._watch.reads_requires_grad |= _is_asked_by_user()
-        if func == _IS_LEAF and self._watch.tape.is_live(args[0]) and _is_asked_by_user():
-            raise self._watch.refuse("asks whether a tensor is a leaf")
+        if func in _ORIGINS and self._watch.tape.is_live(args[0]) and _is_asked_by_user():
+            raise self._watch.refuse(f"reads a tensor's `{_ORIGINS[func]}`")
+        self._watch.switches_grad_mode |= func is SET_GRAD_MODE
         if func in _FROM_LISTS:
             given = (*args, *(kwargs or {}).values())
             listed = leaves([x for x in given if isinstance(x, tuple | list)])

@@ -32,7 +32,8 @@ def backsolved(
     reach, y0 = Reach(field.func), field.ravel(field.y0)
     weights, before = Weights(field.func, reach, chosen), Snapshot(reach.holders)
     field.func = with_one_draw(weights.watching(field.func), reach, t.device)
-    field.y0 = field.unravel(y0.detach())
+    if not reach.can_recognise(y0):  # which torchdiffeq gives to the first evaluation
+        field.y0 = field.unravel(y0.detach())
     with torch.no_grad():
         states = states_at(field, t.detach(), forward)
     if not torch.is_grad_enabled():
