@@ -1,6 +1,7 @@
 """Every use of a private or unstable part of Torch."""
 
 import contextlib
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -38,6 +39,8 @@ any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 in_function_mode: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 without_torch_function = torch._C.DisableTorchFunction
 without_dispatch_modes = _disable_current_modes
+# As that, but quicker, for a block in which every tensor is plain.
+below_dispatch_modes = torch._C._DisableTorchDispatch
 
 
 class DispatchMode(TorchDispatchMode):
@@ -54,6 +57,13 @@ def above_autograd() -> Iterator[None]:
     reentrant = torch.overrides.enable_reentrant_dispatch()
     with reentrant, _disable_current_modes(), torch.enable_grad():
         yield
+
+
+def is_torchs_own(func: Any) -> bool:
+    """Whether what a function mode has been given runs none of the user's code."""
+    if isinstance(func, types.FunctionType):
+        return func.__globals__["__name__"].partition(".")[0] == "torch"
+    return not isinstance(func, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
 
 
 def hooks_of(module: torch.nn.Module) -> list[Any]:

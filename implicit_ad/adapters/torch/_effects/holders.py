@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import dataclasses
 import operator
-import pickle
 import random
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -20,8 +19,18 @@ T = TypeVar("T")
 Values = dict[Any, Any]
 
 MISSING: Any = object()
-_BY_VALUE = (bool, int, float, complex, str, bytes, torch.Size, torch.device)
 GENERATOR = "a generator of random numbers"
+
+
+@dataclasses.dataclass(slots=True)
+class _State:
+    """A generator's `state`, and the same as a `value` that compares quickly."""
+
+    state: Any = dataclasses.field(compare=False)
+    value: Any
+
+
+_BY_VALUE = (bool, int, float, complex, str, bytes, torch.Size, torch.device, _State)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -107,6 +116,8 @@ class Snapshot:
     def _changed(self) -> Iterator[tuple[Holder, Values, Values]]:
         for holder, then in self._held:
             now = holder.read()
+            if not (then or now):
+                continue
             identical = all(map(operator.is_, then.values(), now.values()))
             if list(then) != list(now) or not (identical or _all_same(then, now)):
                 yield holder, then, now
@@ -245,8 +256,15 @@ def generator(source: Any) -> Holder:
         get, put = lambda: source.state, lambda state: setattr(source, "state", state)
     else:
         get, put = lambda: source.get_state(legacy=False), source.set_state
-    read = lambda: {"state": pickle.dumps(get())}
-    return Holder(GENERATOR, read, lambda values: put(pickle.loads(values["state"])))
+    read = lambda: {"state": _State(state := get(), _comparable(state))}
+    return Holder(GENERATOR, read, lambda values: put(values["state"].state))
+
+
+def _comparable(state: Any) -> Any:
+    """NumPy's states are dictionaries that hold arrays."""
+    if isinstance(state, dict):
+        return [*map(_comparable, state.values())]
+    return state.tobytes() if isinstance(state, np.ndarray) else state
 
 
 def without(holder: Holder, keys: Collection[Any]) -> Holder:

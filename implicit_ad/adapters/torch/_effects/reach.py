@@ -80,6 +80,7 @@ class Reach:
         modules: Its Torch modules.
         generators: Its Torch generators.
         empty_caches: Its memoised functions that have yet to be called.
+        code: The user's code objects, in the order in which they were found.
         hidden: The name of something whose state cannot be read, such as an iterator.
     """
 
@@ -89,6 +90,7 @@ class Reach:
         self.modules: list[nn.Module] = []
         self.generators: list[torch.Generator] = []
         self.empty_caches: list[Any] = []
+        self.code: list[types.CodeType] = []
         self.hidden: str | None = None
         self._names = {"forward"}
         self._seen: dict[Any, Any] = {}
@@ -216,6 +218,7 @@ class Reach:
                 self._hold(holders.cell(key, shared))
         if not _is_users(fn.__globals__.get("__name__", "")):
             return
+        self.code.append(code)
         names = _names_in(code)
         self._names |= names.attributes
         self._variables(fn.__globals__, names.variables)

@@ -100,7 +100,8 @@ def extract(
         sources, steps, tuple(map(freeze, outputs)), tuple(map(freeze, conditions))
     )
     # A weight that no derivative reaches gets no gradient, rather than one of zeros.
-    tensors = [x.tensor if differentiated[x] else x.tensor.detach() for x in read]
+    held = lambda x: x.tensor.requires_grad and not differentiated[x]
+    tensors = [x.tensor.detach() if held(x) else x.tensor for x in read]
     pairs = zip(read, tensors, strict=True)
     tensors = [t if x.original is None else x.original for x, t in pairs]
     return Extract(record, tensors, numbers)

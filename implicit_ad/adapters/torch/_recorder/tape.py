@@ -106,6 +106,7 @@ class Tape:
         work: Workload | None = None,
         assumes: bool = False,
     ) -> None:
+        self.inputs = inputs
         self.foreign: list[Tensor] = []
         self.counted: list[tuple[Tensor, float]] = []
         self._work, self._assumes = work, assumes

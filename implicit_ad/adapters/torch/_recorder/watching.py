@@ -3,12 +3,13 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 from .._effects import is_reparametrisation
 from .._random import Draw, default_generators
@@ -23,6 +24,7 @@ from .record import Unrecordable, is_users, leaves
 from .scalars import without_reading
 from .tape import Tape
 from .traits import traits
+from .transcript import Scribe
 
 _SCALARS = "item __bool__ __float__ __int__ __index__ __complex__"
 _SCALAR_READS = {getattr(Tensor, x) for x in _SCALARS.split()}
@@ -56,6 +58,7 @@ class Watch:
     """While `active`, operations run on `tape`.
 
     Attributes:
+        scribe: Keeps the call's transcript.
         draw: The random generators that the call used, as they were before.
         reads_requires_grad: Whether the user's code asked that of a live tensor.
         switches_grad_mode: Whether any code set that mode.
@@ -63,6 +66,7 @@ class Watch:
 
     def __init__(self, tape: Tape, generators: Sequence[Generator] = ()) -> None:
         self.tape = tape
+        self.scribe = Scribe(tape.inputs)
         self.draw = Draw([])
         self.reads_requires_grad = self.switches_grad_mode = False
         # By its first draw, the call may have seeded `generators`, as inside `fork_rng`.
@@ -80,17 +84,9 @@ class Watch:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        thread = threading.get_ident()
-
-        def before_module(module: torch.nn.Module, _: Any) -> None:
-            hooks = hooks_of(module) if threading.get_ident() == thread else []
-            if not all(map(is_reparametrisation, hooks)):
-                raise self.refuse(f"calls a {type(module).__name__} that has hooks")
-
         outer, _running.watch = _running.watch, self
         try:
-            hook = torch.nn.modules.module.register_module_forward_pre_hook
-            with hook(before_module), _Functions(self), _Operations(self):
+            with refusing_hooks(self.refuse), _Functions(self), _Operations(self):
                 yield
         except Unrecordable:
             raise
@@ -101,6 +97,18 @@ class Watch:
             _running.watch = outer
         if self._refusal is not None:
             raise Unrecordable(self._refusal)
+
+
+def refusing_hooks(refuse: Callable[[str], BaseException]) -> RemovableHandle:
+    """A context in which this thread's call of a module with hooks raises."""
+    thread = threading.get_ident()
+
+    def before_module(module: torch.nn.Module, _: Any) -> None:
+        hooks = hooks_of(module) if threading.get_ident() == thread else []
+        if not all(map(is_reparametrisation, hooks)):
+            raise refuse(f"calls a {type(module).__name__} that has hooks")
+
+    return torch.nn.modules.module.register_module_forward_pre_hook(before_module)
 
 
 def refuse_nesting() -> None:
@@ -128,7 +136,8 @@ class _Functions(TorchFunctionMode):
             listed = leaves([x for x in given if isinstance(x, tuple | list)])
             if any(isinstance(x, Tensor) for x in listed):
                 raise self._watch.refuse(f"reads tensors' values, with `{func.__name__}`")
-        return without_reading(self._watch.tape, func, args, kwargs or {})
+        run = lambda: without_reading(self._watch.tape, func, args, kwargs or {})
+        return self._watch.scribe.call(run, func, args, kwargs or {})
 
     def _is_harmless(self, func: Any, tensor: Any = None) -> bool:
         if func in _SCALAR_READS:  # of what stays the same until the next recording
@@ -158,9 +167,11 @@ class _Operations(DispatchMode):
             if traits(func).random:
                 self._note_generators(leaves((*args, *kwargs.values())))
             try:
-                return watch.tape.run(func, args, kwargs)
+                result = watch.tape.run(func, args, kwargs)
             except Unrecordable as error:
                 raise watch.refuse(str(error)) from None
+        watch.scribe.operation(result)
+        return result
 
     def _note_generators(self, given: list[Any]) -> None:
         devices = [x.device if isinstance(x, Tensor) else x for x in given]
