@@ -17,19 +17,25 @@ class Cache(Generic[T]):
         self._size = size
         self._values: OrderedDict[Hashable, T] = OrderedDict()
         self._lock = threading.RLock()
+        self._latest: Any = object()
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
         """The value under `key`, from `build()` if there is none."""
+        # Most callers ask for one value again and again, which changes nothing.
+        if self._values.get(key, _MISSING) is (latest := self._latest):
+            return latest
         with self._lock:
             value = self._values.get(key, _MISSING)
             if value is not _MISSING:
                 self._values.move_to_end(key)
+                self._latest = value
                 return value
         # Building runs the user's code, which may wait on another thread that wants
         # this cache. So it holds no lock, and the first thread to finish wins.
         value = build()
         with self._lock:
             value = self._values.setdefault(key, value)
+            self._latest = value
             if len(self._values) > self._size:
                 self._values.popitem(last=False)
         return value

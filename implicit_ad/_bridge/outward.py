@@ -81,12 +81,22 @@ class Exported:
         self._constant = constant
         self._kernels = kernels
         self._families: Cache[_Family] = Cache()
+        self._flat: Cache[Bound] = Cache()
 
     def bind(
         self, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Bound, list[Any]]:
         """The function for these arguments, and the tensors to run its program on."""
         refuse_after_fork()
+        # The commonest call has only tensors, and no structure to look at.
+        if not kwargs and all(specs := tuple(map(self._describe, args))):
+            key = specs, jax.enable_x64.value, quiet.value
+            return self._flat.get(key, lambda: self._bind(args, kwargs)[0]), list(args)
+        return self._bind(args, kwargs)
+
+    def _bind(
+        self, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Bound, list[Any]]:
         leaves, treedef = jax.tree_util.tree_flatten((args, kwargs))
         tensors: list[Any] = []
         specs, keys, numbers = [], [], []

@@ -8,6 +8,7 @@ import jax
 
 from .._compile.trees import is_key, is_tracer, replace
 from .._compile.unstable import eval_jaxpr
+from .cache import Cache
 from .flatten import Spec
 from .program import Indices, Program, conjugate
 
@@ -55,9 +56,13 @@ class Linearized:
         self.kept: Indices = found["kept"]
         self._jaxpr, self._restore = found["jaxpr"], found["restore"]
         self._tangents = [specs[i].struct() for i in wrt]
+        self._backwards: Cache[Program] = Cache()
 
     def backward(self, used: Indices) -> Program:
         """`(*kept inputs, *residuals, *cotangents of used) -> gradients of wrt`."""
+        return self._backwards.get(used, lambda: self._backward(used))
+
+    def _backward(self, used: Indices) -> Program:
         jaxpr, restore, tangents = self._jaxpr, self._restore, self._tangents
 
         def backward(*arrays: Any) -> list[Any]:
@@ -71,7 +76,7 @@ class Linearized:
             transpose = jax.linear_transpose(linear, *tangents)
             return conjugate(transpose(conjugate(arrays[n:])))
 
-        return self.forward.derive(("backward", used), backward)
+        return self.forward.like(backward)
 
 
 class _Recomputed(Linearized):
@@ -82,9 +87,9 @@ class _Recomputed(Linearized):
         self.forward = program.like(lambda *inputs: fn(*inputs))
         self.n_outputs = len(program.out_specs(specs))
         self.kept, self.residual_bytes = tuple(range(len(specs))), []
-        self._wrt = wrt
+        self._wrt, self._backwards = wrt, Cache()
 
-    def backward(self, used: Indices) -> Program:
+    def _backward(self, used: Indices) -> Program:
         return self.forward.vjp(self._wrt, used)
 
 

@@ -1,6 +1,7 @@
 """Compiled functions from arrays to arrays, closed under differentiation."""
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from .._compile.calls import one_kernel, sealed
 from .._compile.context import default_platform
 from .._compile.convolutions import has_convolution
+from .._compile.direct import direct_kernel
 from .._compile.errors import guarded
 from .._compile.trees import replace
 from .cache import Cache
@@ -18,6 +20,8 @@ from .nesting import in_callback, refuse_after_fork, run_nested
 
 Indices = tuple[int, ...]
 T = TypeVar("T")
+
+_TYPE = operator.attrgetter("shape", "dtype")
 
 # Together they compile a program of many small operations several times as quickly.
 _QUICK: dict[str, Any] = {
@@ -91,6 +95,7 @@ class Program:
         )
         self.x64, self.kernels = x64, kernels
         self._cache: Cache[Any] = Cache()
+        self._kernels: Cache[Any] = Cache()
 
     def __call__(self, *arrays: Any) -> list[jax.Array]:
         """Run on NumPy or JAX arrays, wait for the results, and shorten any error.
@@ -99,6 +104,24 @@ class Program:
         """
         refuse_after_fork()
         return guarded(self._run, arrays)
+
+    def direct(self, arrays: Sequence[Any]) -> Callable[[Sequence[Any]], list] | None:
+        """A quicker way to run on the CPU, for NumPy arrays like these, if there is one.
+
+        It takes their list. Its results are NumPy arrays, which the caller owns.
+        """
+        if jax.debug_nans.value or jax.debug_infs.value or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return None  # JAX has been asked to look at each program as it runs
+        types = tuple(map(_TYPE, arrays))
+        return self._kernels.get(types, lambda: self._direct(types))
+
+    def _direct(self, types: Sequence[Any]) -> Any:
+        structs = [jax.ShapeDtypeStruct(*pair) for pair in types]
+        with jax.enable_x64(self.x64):
+            closed = self.fn.trace(*structs).jaxpr
+            if tuple(map(_TYPE, closed.in_avals)) != types:  # JAX would narrow one
+                return None
+            return direct_kernel(closed, loops=self.kernels)
 
     def _run(self, arrays: Sequence[Any]) -> list[jax.Array]:
         with jax.enable_x64(self.x64):

@@ -6,6 +6,7 @@
 
 from . import reading_arrays, reading_complex, reading_control  # noqa: F401
 from .cache import kernel
+from .direct import Direct, can_call_directly
 from .ffi import runtime
 from .lanes import MAX_TOGETHER
 from .primitives import each, failure_block, kernel_p, lower, run, scalars_block
@@ -27,10 +28,12 @@ __all__ = [
     "MAX_ENTRIES",
     "MAX_TOGETHER",
     "Block",
+    "Direct",
     "Graph",
     "Op",
     "Type",
     "Unsupported",
+    "can_call_directly",
     "constant",
     "each",
     "failure_block",

@@ -5,6 +5,7 @@ Each rule applies a derived program through `apply`, so it is differentiable in 
 
 import dataclasses
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -63,13 +64,12 @@ def apply(
 
 def _is_plain(tensors: Sequence[Tensor]) -> bool:
     """Whether reverse mode is all that can be going on."""
-    return (
-        not _unstable.transforming()
-        and not _unstable.in_forward_mode()
-        and is_direct(tensors)
-        and not any(map(_unstable.is_legacy_batched, tensors))
-        and not any(map(_unstable.is_wrapped, tensors))
-    )
+    if _unstable.transforming() or _unstable.in_forward_mode():
+        return False
+    for tensor in tensors:
+        if _unstable.is_legacy_batched(tensor) or _unstable.is_wrapped(tensor):
+            return False
+    return is_direct(tensors)
 
 
 def _apply_anywhere(operation: Operation, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -100,6 +100,8 @@ def _map(
 
 
 def _spread(size: int, where: Sequence[int], values: Sequence[Any]) -> tuple[Any, ...]:
+    if len(where) == size:
+        return tuple(values)
     return tuple(replace([None] * size, where, values))
 
 
@@ -112,16 +114,16 @@ def _pull_back(
 ) -> tuple[Tensor | None, ...]:
     """The backward rule. A residual is a tensor or a JAX array."""
     program, hooks, passes = operation.program, operation.hooks, operation.passes
-    wrt = tuple([i for i in range(len(inputs)) if needed[i]])
+    wrt = tuple(compress(range(len(inputs)), needed))
     used = tuple([i for i, ct in enumerate(cotangents) if ct is not None])
-    given = [ct for ct in cotangents if ct is not None]
+    given: list[Any] = [*map(cotangents.__getitem__, used)]
     device = device_of(inputs)
     if not used or not wrt:
         return (None,) * len(needed)
     if passes is None or wrt != operation.wrt:
         gradients = apply(program.vjp(wrt, used), hooks, [*inputs, *given])
     elif not torch.is_grad_enabled() and _is_plain(given):
-        operands = [*[inputs[i] for i in passes.kept], *residuals, *given]
+        operands = [*map(inputs.__getitem__, passes.kept), *residuals, *given]
         arrays = execute(passes.backward(used), hooks, operands, device)
         gradients = [from_jax(array, device) for array in arrays]
     else:
@@ -152,14 +154,12 @@ class _Eager(torch.autograd.Function):
         arrays = execute(passes.forward, operation.hooks, tensors, device)
         # Under checkpointing or offloading, large residuals become saved tensors for
         # those to manage. No other is worth converting.
-        kept: list[Any] = []
-        large, hooked = [], _unstable.has_saved_tensor_hooks()
-        for array, size in zip(arrays[n:], passes.residual_bytes, strict=True):
-            if hooked and size >= LARGE:
-                kept.append(None)
-                large.append(from_jax(array, device))
-            else:
-                kept.append(array)
+        kept, large = arrays[n:], []
+        if kept and _unstable.has_saved_tensor_hooks():
+            for i, size in enumerate(passes.residual_bytes):
+                if size >= LARGE:
+                    large.append(from_jax(kept[i], device))
+                    kept[i] = None
         ctx.state = operation, kept
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors, *large)
@@ -172,9 +172,10 @@ class _Eager(torch.autograd.Function):
         if not _unstable.keeps_graph():
             ctx.state = None
         n = len(needed)
-        large = iter(saved[n:])
-        residuals = [next(large) if array is None else array for array in kept]
-        return None, *_pull_back(operation, needed, saved[:n], residuals, cotangents)
+        if len(saved) > n:
+            large = iter(saved[n:])
+            kept = [next(large) if array is None else array for array in kept]
+        return None, *_pull_back(operation, needed, saved[:n], kept, cotangents)
 
 
 _apply_eager = _unstable.untransformed_apply(_Eager)

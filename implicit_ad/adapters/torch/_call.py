@@ -27,6 +27,7 @@ class Export(Exported):
     def __init__(self, fn: Callable[..., Any], kernels: bool = False) -> None:
         super().__init__(fn, describe, constant, kernels)
         self.fn, self.lost = fn, LostWeights()
+        self._fn = self.lost.collecting(fn)
 
     def __deepcopy__(self, memo: Any) -> "Export":
         return self
@@ -46,8 +47,7 @@ def call(
     """Call a JAX function on pytrees of tensors, as one operation of Torch's."""
     if _unstable.any_autocast():
         args, kwargs = jax.tree.map(widen, (args, kwargs))
-    with exported.lost:
-        bound, tensors = exported.bind(args, kwargs)
+    bound, tensors = exported.bind(args, kwargs)
     outputs = apply(bound.program, hooks, prepare(swapped(tensors)), bound.specs)
     result = bound.outline.unflatten(exported.lost.guard(outputs))
     if isinstance(result, torch.Tensor):

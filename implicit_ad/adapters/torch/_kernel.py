@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._bridge import Program
-from ._tensors import CPU, from_jax, jax_device, specs_of, to_jax, torch_dtype
+from ._tensors import CPU, from_jax, jax_device, specs_of, to_jax, to_numpy, torch_dtype
 from ._unstable import intercepting, recording
 
 # Called before each run of a program. See `Closure.refresh`.
@@ -44,10 +44,14 @@ def _is_default(device: torch.device) -> bool:
 
 def execute(
     program: Program, hooks: Hooks, operands: Sequence[Any], device: torch.device
-) -> list[jax.Array]:
+) -> list[Any]:
     """Run `program` on `device`. The operands are tensors or earlier results."""
     for hook in hooks:
         hook()
+    if device == CPU:
+        views = [to_numpy(x) if isinstance(x, Tensor) else x for x in operands]
+        if (kernel := program.direct(views)) is not None:
+            return kernel(views)
     x64 = program.x64
     arrays = [to_jax(x, x64) if isinstance(x, Tensor) else x for x in operands]
     if _is_default(device):

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,17 +21,23 @@ _tracing = _Tracing()
 
 
 class LostWeights:
-    """Those of one JAX function. It collects them as a context around each trace."""
+    """Those of one JAX function."""
 
     def __init__(self) -> None:
         self._tensors: weakref.WeakValueDictionary[int, Tensor]
         self._tensors = weakref.WeakValueDictionary()
 
-    def __enter__(self) -> None:
-        _tracing.stack.append(self)
+    def collecting(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """That function, which adds to these whenever it is traced."""
 
-    def __exit__(self, *error: Any) -> None:
-        _tracing.stack.pop()
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            _tracing.stack.append(self)
+            try:
+                return fn(*args, **kwargs)
+            finally:
+                _tracing.stack.pop()
+
+        return traced
 
     @staticmethod
     def wanted() -> bool:

@@ -190,12 +190,14 @@ def to_jax(tensor: Tensor, x64: bool) -> Any:
         return jax.dlpack.from_dlpack(tensor)
 
 
-def from_jax(array: jax.Array, device: torch.device) -> Tensor:
+def from_jax(array: jax.Array | np.ndarray, device: torch.device) -> Tensor:
     """A program's result as a tensor. On a CPU a large one takes over its memory.
 
     On CUDA it is copied. Torch drops a tensor while kernels that read it are still
     queued, and JAX would at once use the memory again.
     """
+    if isinstance(array, np.ndarray):  # from a direct call, and nothing else holds it
+        return torch.from_numpy(array)
     if device == CPU and (view := np.asarray(array)).nbytes < LARGE:
         return from_numpy(view.copy())
     torch_dtype(array.dtype)  # for its error

@@ -150,7 +150,7 @@ def default_device() -> torch.device | None:
 
 def intercepting() -> bool:
     """Whether a dispatch mode, such as a tracer, expects to see every operation."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch.jit.is_tracing()
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
 def recording() -> bool:
