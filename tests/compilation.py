@@ -6,6 +6,7 @@ from unittest import mock
 import jax
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
+from implicit_ad._native.direct import LOADED
 from implicit_ad._native.ffi import runtime
 from implicit_ad._native.machine import Machine
 from implicit_ad._native.units import unit
@@ -13,15 +14,21 @@ from implicit_ad._native.units import unit
 
 @contextlib.contextmanager
 def counting_compilations():
-    """A list that gains an entry for each program that XLA compiles or loads."""
+    """A list that gains an entry for each program that is compiled or loaded."""
     seen = []
 
     def listen(event, seconds, **_):
         if event.endswith("backend_compile_duration"):
             seen.append(seconds)
 
+    def listen_for_kernels(event, **_):
+        if event == LOADED:
+            seen.append(event)
+
     jax.monitoring.register_event_duration_secs_listener(listen)
+    jax.monitoring.register_event_listener(listen_for_kernels)
     yield seen
+    jax.monitoring.unregister_event_listener(listen_for_kernels)
     jax.monitoring.unregister_event_duration_listener(listen)
 
 

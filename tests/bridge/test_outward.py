@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import implicit_ad as iad
 from implicit_ad._bridge import Cache, Exported, Program, Weights, linearize, spec_of
 from implicit_ad._bridge.program import quick_options
 
@@ -37,6 +38,37 @@ def test_derived_programs_compose():
     mapped = second.vmap((0, None, None, None))
     np.testing.assert_array_equal(mapped(np.array([1.0, 2.0]), n, one, one), [[36, 144]])
     assert program.jvp((0,)) is program.jvp((0,))
+
+
+def test_a_direct_call_takes_any_layout_and_flushes_subnormal_numbers_as_xla_does():
+    program = Program(lambda x, z, b: [x * 1e-10, z * x.sum(), ~b], True)
+    x = np.array([[1e-300, 2.0], [3.0, 4.0]]).T
+    inputs = [x, np.broadcast_to(np.array(1 + 2j), (3,)), np.array(True)]
+    found = program.direct(inputs)(inputs)
+    jax.tree.map(np.testing.assert_array_equal, found, program(*inputs))
+    assert found[0][0, 0] == 0 < x[0, 0] * 1e-10
+
+
+def test_a_direct_call_solves_or_raises_with_the_solvers_message():
+    program = Program(
+        lambda p: [iad.root_find(lambda y, p: y * y - p, 1.0, p).value], True
+    )
+    kernel = program.direct([np.array(4.0)])
+    with pytest.raises(RuntimeError) as expected:
+        program(np.array(-1.0))
+    with pytest.raises(RuntimeError) as found:
+        kernel([np.array(-1.0)])
+    assert str(found.value) == str(expected.value)
+    np.testing.assert_allclose(kernel([np.array(4.0)]), [2])
+
+
+def test_large_arrays_other_loops_and_debugging_stay_with_xla():
+    x, sine = np.ones(4), Program(lambda x: [jnp.sin(x)], True)
+    loop = Program(lambda x: [jax.lax.fori_loop(0, 9, lambda _, x: x * x, x)], True)
+    assert sine.direct([x]) and not sine.direct([np.ones(9999)]) and not loop.direct([x])
+    assert not Program(sine.fn, x64=False).direct([x])
+    with jax.debug_nans(True):
+        assert not sine.direct([x])
 
 
 def test_gradients_follow_the_frameworks_complex_convention():

@@ -14,6 +14,7 @@ from jax.experimental.serialize_executable import serialize
 
 import implicit_ad as iad
 from implicit_ad import _native as native
+from implicit_ad._native.direct import direct_source
 from implicit_ad._native.ffi import runtime, runtime_source
 from implicit_ad._native.machine import Machine, llvm
 from implicit_ad._native.units import unit
@@ -152,6 +153,7 @@ def test_a_batch_of_gradients_builds_for_other_systems(triple, features, start, 
     main = unit(machine, native.without_dead_code(block), (1,), False)
     objects = [
         machine.compile(runtime_source()),
+        machine.compile(direct_source(machine)),
         *(x.code for x in main.with_callees(set())),
     ]
     assert len(objects) > 5 and all(code.startswith(start) for code in objects)

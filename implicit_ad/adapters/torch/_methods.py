@@ -1,5 +1,6 @@
 """From torchdiffeq's `method`, tolerances and `options` to our keywords."""
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -107,11 +108,21 @@ def keywords(
     refuse_others(options, allowed, f"The method {method!r}")
     sizes = {ours: options[name] for name, ours in _STEP_SIZES.items() if name in options}
     atol = tuple(atol) if isinstance(atol, list) else atol
-    found: dict[str, Any] = {"solver": stepper(_tightest(rtol), atol, **sizes)}
+    settings = {"rtol": _tightest(rtol), "atol": atol, **sizes}
+    build = _remembered if all(type(x) is float for x in settings.values()) else _built
+    found: dict[str, Any] = {"solver": build(stepper, **settings)}
     found |= _jumps(options)
     if "max_num_steps" in options:
         found["max_steps"] = min(int(options["max_num_steps"]), 2**30 - 1)
     return found
+
+
+def _built(stepper: type[iad.AbstractStepper], **settings: Any) -> iad.AbstractStepper:
+    return stepper(**settings)
+
+
+# Equinox takes 0.1 ms to build a module, and a small solve takes not much more.
+_remembered = functools.lru_cache(maxsize=64)(_built)
 
 
 def backsolve(

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._tensors import CPU, constant, describe, is_inexact
+from ._tensors import CPU, constant, describe, is_inexact, is_plain
 
 # An event may be any time away, but a solve needs a finite end.
 HORIZON = 1e20
@@ -17,6 +17,8 @@ HORIZON = 1e20
 
 def as_state(y0: Any, others: Sequence[Tensor]) -> Any:
     """A solver's start as inexact tensors. Numbers and integers follow `others`."""
+    if isinstance(y0, Tensor) and is_plain(y0) and is_inexact(y0):
+        return y0
     given = [x for x in (*jax.tree.leaves(y0), *others) if isinstance(x, Tensor)]
     device = next((x.device for x in given if not x.is_cpu), CPU)
     wide = any(x.dtype in (torch.float64, torch.complex128) for x in given)
@@ -39,6 +41,8 @@ def as_state(y0: Any, others: Sequence[Tensor]) -> Any:
 
 def real_dtype(y: Any) -> torch.dtype:
     """The precision of a state."""
+    if isinstance(y, Tensor):
+        return y.dtype.to_real()
     dtypes = [x.dtype for x in jax.tree.leaves(y)]
     return functools.reduce(torch.promote_types, dtypes).to_real()
 

@@ -34,7 +34,7 @@ from .watching import Watch, refusing_hooks
 from .work import Workload
 
 _checked: Cache[Record] = Cache(256)
-# For each function's code, the latest scripts: of a few shapes, in training and evaluation.
+# For each function's code, the latest scripts: a few shapes, in training and not.
 _scripts: Cache[deque[Script]] = Cache()
 _MOST_SCRIPTS = 8
 
@@ -181,7 +181,9 @@ class _Recorder:
             return recording
         draw = Draw([])
         with (
-            Draw(state.generators).undone_by_failure(),  # which it may seed and not draw on
+            Draw(
+                state.generators
+            ).undone_by_failure(),  # which it may seed and not draw on
             draw.undone_by_failure(),
             state.caches_emptied_by_failure(),
         ):

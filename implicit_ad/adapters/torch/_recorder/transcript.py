@@ -30,7 +30,7 @@ from .._unstable import (
 )
 from .graph import Extract
 
-_AS_THEY_ARE = {type(None), type(...), int, str, torch.dtype, torch.device}
+_AS_THEY_ARE: set[type] = {type(None), type(...), int, str, torch.dtype, torch.device}
 _AS_THEY_ARE |= {torch.layout, torch.memory_format}
 _SEQUENCES = (tuple, list, torch.Size)
 
@@ -200,7 +200,9 @@ class Follower(TorchFunctionMode):
         self._scripts = ()
         return Diverged(reason)
 
-    def finish(self, outputs: Sequence[Tensor], outline: Outline) -> tuple[Extract, list[Tensor]]:
+    def finish(
+        self, outputs: Sequence[Tensor], outline: Outline
+    ) -> tuple[Extract, list[Tensor]]:
         """The extract of the call that has ended, and the tensors that were foreign."""
         self._transcript.note_end(outputs, outline)
         self._compare()
