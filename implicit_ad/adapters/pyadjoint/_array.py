@@ -1,8 +1,10 @@
 """A NumPy array whose operations are recorded on the tape."""
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +18,16 @@ from ._operation import Operations
 from ._overloaded import OverloadedArray, is_overloaded, plain, scalar
 from ._unstable import has_schedule, original_operands
 
+Shape = tuple[int, ...]
+
 _operations = Operations(jit=True, size=1024)
+_in_numpy = Operations(jit=False, size=1024)
 
 # Methods that only move entries about.
 _MOVES = "copy diagonal flatten ravel repeat reshape squeeze swapaxes take transpose"
 # Methods that are the NumPy function of the same name.
 _FUNCTIONS = "clip cumprod cumsum dot max mean min prod round std sum trace var"
+_FUNCTIONS += " argmax argmin argpartition argsort nonzero searchsorted"
 # NumPy functions that write to their first argument, and that read only its shape.
 _WRITERS = {"copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"}
 _SHAPED_LIKE = {"empty_like", "ones_like", "zeros_like"}
@@ -76,7 +82,7 @@ class array(OverloadedArray):
             return _write_untaped(ufunc.at, f"{ufunc.__name__}.at", *inputs)
         inputs = tuple(_operand(x) for x in inputs)
         if method == "__call__":
-            return _apply(ufunc, ufunc.__name__, inputs, kwargs, masks=True)
+            return _apply(ufunc, ufunc.__name__, inputs, kwargs)
         name = f"{ufunc.__name__}.{method}"
         return _apply(getattr(ufunc, method), name, inputs, kwargs)
 
@@ -89,9 +95,6 @@ class array(OverloadedArray):
         return _apply(fn, name, args, dict(kwargs))
 
     def __getitem__(self, key: Any) -> Any:
-        if _is_taped(key, "iu") and annotate_tape():
-            plain(self)[plain(key)]  # JAX would clamp an index that is out of range
-            return _tape(_gather, "getitem", self, key)
         return self._move("__getitem__", key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -100,13 +103,8 @@ class array(OverloadedArray):
             plain(self)[_plain(key)] = _plain(value)
             return
         value = _operand(value)
-        # Each entry's source, among the old entries followed by those of `value`.
-        sources = _numbering(self)
-        sources[_plain(key)] = self.size + _numbering(value)
-        if _is_taped(key, "b") and key.shape == self.shape and np.ndim(value) == 0:
-            self._become(_tape(_fill, "setitem", self, key, value))
-        else:
-            self._become(_tape(_scatter, "setitem", self, value, sources))
+        sources = _integers(_written, "setitem", self.shape, key, np.shape(value))
+        self._become(_tape(_scatter, "setitem", self, value, sources))
 
     def __copy__(self) -> Any:
         return self.copy()
@@ -125,9 +123,11 @@ class array(OverloadedArray):
         return self.swapaxes(-1, -2)
 
     def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        """A copy of another type, which is taped if that is a floating type."""
+        """A copy of another type, which is taped if that is a real type."""
         if np.dtype(dtype).kind == "f":
             return array(self, dtype)
+        if np.dtype(dtype).kind in "biu" and annotate_tape():
+            return _integers(np.asarray, "astype", self, np.dtype(dtype))
         return plain(self).astype(dtype, *args, **kwargs)
 
     def fill(self, value: Any) -> None:
@@ -143,11 +143,12 @@ class array(OverloadedArray):
 
         So NumPy's own rules and errors hold, and one compilation serves every index.
         """
-        args, kwargs = _plain((args, kwargs))
-        if not annotate_tape() or self.dtype.kind != "f":
-            return _wrap(np.array(getattr(plain(self), method)(*args, **kwargs))[()])
-        sources = np.array(getattr(_numbering(self), method)(*args, **kwargs))
-        return _tape(_gather_flat, method.strip("_"), self, sources)
+        if not annotate_tape():
+            moved = getattr(plain(self), method)(*_plain(args), **_plain(kwargs))
+            return _wrap(np.array(moved)[()])
+        name = method.strip("_")
+        sources = _integers(_moved, name, self.shape, method, *args, **kwargs)
+        return _tape(_gather_flat, name, self, sources)
 
     def _become(self, result: Any) -> None:
         """Take the values of a block's `result`, and its place on the tape."""
@@ -172,10 +173,6 @@ class array(OverloadedArray):
         return needed
 
 
-def _gather(x: Any, indices: Any) -> Any:
-    return x[indices]
-
-
 def _gather_flat(x: Any, sources: Any) -> Any:
     return x.ravel()[sources]
 
@@ -184,16 +181,53 @@ def _scatter(x: Any, value: Any, sources: Any) -> Any:
     return jnp.concatenate([x.ravel(), jnp.ravel(value).astype(x.dtype)])[sources]
 
 
-def _fill(x: Any, mask: Any, value: Any) -> Any:
-    return jnp.where(mask, value, x).astype(x.dtype)
+def _numbering(shape: Shape) -> np.ndarray:
+    return np.arange(math.prod(shape)).reshape(shape)
 
 
-def _numbering(x: Any) -> np.ndarray:
-    return np.arange(np.size(x)).reshape(np.shape(x))
+def _moved(shape: Shape, method: str, /, *args: Any, **kwargs: Any) -> np.ndarray:
+    """The source of each entry that such a method gives."""
+    return np.array(getattr(_numbering(shape), method)(*args, **kwargs))
 
 
-def _is_taped(key: Any, kinds: str) -> bool:
-    return isinstance(key, array) and key.dtype.kind in kinds
+def _written(shape: Shape, key: Any, value_shape: Shape) -> np.ndarray:
+    """Each entry's source, among the old entries followed by those of the value."""
+    sources = _numbering(shape)
+    sources[key] = sources.size + _numbering(value_shape)
+    return sources
+
+
+class _Slice(NamedTuple):
+    """A slice as a pytree, since its ends may be on the tape."""
+
+    start: Any
+    stop: Any
+    step: Any
+
+
+def _integers(fn: Callable, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """The integers or booleans that NumPy's `fn` gives, which a replay finds again."""
+    opened = lambda x: _Slice(x.start, x.stop, x.step) if type(x) is slice else x
+    if not _holds_overloaded(tree := jax.tree.map(opened, (args, kwargs))):
+        return fn(*args, **kwargs)
+    operation, leaves = _in_numpy.find(_OnHost(fn), *tree)
+    return record(operation, leaves, array, name, frozen=range(len(leaves)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _OnHost:
+    """A NumPy function, for JAX arrays and `_Slice`s."""
+
+    fn: Callable
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = jax.tree.map(
+            lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, (args, kwargs)
+        )
+        is_slice = lambda x: type(x) is _Slice
+        closed = lambda x: slice(*x) if is_slice(x) else x
+        args, kwargs = jax.tree.map(closed, (args, kwargs), is_leaf=is_slice)
+        return self.fn(*args, **kwargs)
 
 
 def _holds_overloaded(tree: Any) -> bool:
@@ -222,6 +256,10 @@ def _is_real(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "fc"
 
 
+def _is_integral(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biu"
+
+
 def _wrap(leaf: Any) -> Any:
     """A fresh NumPy result, as the type that a taped one would have."""
     if not _is_real(leaf) or leaf.dtype.kind == "c":
@@ -248,13 +286,8 @@ def _write_untaped(fn: Callable, name: str, /, *args: Any, **kwargs: Any) -> Any
     return fn(*_plain(args), **_plain(kwargs))
 
 
-def _apply(
-    fn: Callable, name: str, args: Any, kwargs: dict[str, Any], masks: bool = False
-) -> Any:
-    """Call the NumPy function `fn`, and tape its namesake in JAX if the tape records.
-
-    With `masks`, integer and boolean arrays are taped too, and so follow a replay.
-    """
+def _apply(fn: Callable, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call the NumPy function `fn`, and tape its namesake in JAX if the tape records."""
     out = kwargs.pop("out", None)
     targets = out if isinstance(out, tuple) else () if out is None else (out,)
     if targets and not annotate_tape():
@@ -274,13 +307,15 @@ def _apply(
         counterpart = getattr(counterpart, attribute, None)
     if real and counterpart is None:
         raise _not_taped(name)
-    if real or (masks and counterpart is not None and np.ndim(result) > 0):
+    if real:
         options = {k: v for k, v in kwargs.items() if k != "subok"}
         namesake = _Namesake(name, counterpart)
         try:
             result = _tape(namesake, name, *args, **options)
         except TypeError:  # JAX takes a list as a shape, but not as an operand
             result = _tape(namesake, name, *map(_lists_to_arrays, args), **options)
+    elif (leaves := jax.tree.leaves(result)) and all(map(_is_integral, leaves)):
+        result = _integers(fn, name, *args, **kwargs)
     if not targets:
         return result
     if len(targets) > 1 or (real and not isinstance(targets[0], array)):

@@ -58,9 +58,12 @@ def record(
 
 
 def _overload(output: Any, kind: type[OverloadedArray]) -> Any:
-    if output.ndim > 0:
+    if output.ndim == 0 and spec_of(output).inexact:
+        return scalar(output)
+    # pyadjoint has no type for an integer or a boolean, and a replay must update those.
+    if output.ndim > 0 or annotate_tape():
         return kind._ad_init_object(output)
-    return scalar(output) if spec_of(output).inexact else np.asarray(output)[()]
+    return np.asarray(output)[()]
 
 
 def _export(derivative: Any, variable: Any) -> Any:
@@ -133,7 +136,8 @@ class JaxBlock(Block):
             if np.shape(value) != shape:
                 raise ValueError(
                     f"The block {self.name!r} was recorded with an input of shape "
-                    f"{shape}, but is replayed with one of shape {np.shape(value)}."
+                    f"{shape}, but is replayed with one of shape {np.shape(value)}. "
+                    "If a mask selects another number of entries, use `numpy.where`."
                 )
             values.append(np.array(value, dtype))
         return replace(self._constants, self._slots, values)

@@ -13,12 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 import tensorflow as tf
 
-from ..._bridge import Native
-from ._leaks import leaks
+from ..._bridge import Indices, Native
+from ._leaks import HOST_OPS, lost_derivative
 from ._tensors import inexact, nudged
 
 _BLOCKED = "ImplicitAdBlocked"
-_HOST_OPS = {"PyFunc", "PyFuncStateless"}
 _DRAWS = re.compile(
     r"Random(?!Dataset).*|.*TruncatedNormal|Multinomial|Stateful(Uni|Sta|Ran).*|Rng.*"
 )
@@ -62,7 +61,6 @@ class Audit:
 
     Args:
         fn: The function.
-        inlined: The same, but in plain Python if it is a `tf.function`.
         inputs: Eager tensors, in its domain.
         outputs: What it returned for them.
 
@@ -75,11 +73,11 @@ class Audit:
     def __init__(
         self,
         fn: Native,
-        inlined: Native,
         inputs: Sequence[tf.Tensor],
         outputs: Sequence[tf.Tensor],
     ) -> None:
-        self._fn, self._inlined = fn, inlined
+        self._fn = fn
+        self._sound_at: Any = None
         self._passed: set[int] = set()
         self._specs = [tf.TensorSpec.from_tensor(x) for x in inputs]
         try:
@@ -89,8 +87,8 @@ class Audit:
         except Exception:  # it needs values: `.numpy()`, or a branch in Python
             library = nodes = []
         ops = {node.op for node in nodes}
-        self._calls_host = bool(ops & _HOST_OPS)
-        self._opaque = not nodes or any(node.op in _HOST_OPS for node in library)
+        self._calls_host = bool(ops & HOST_OPS)
+        self._opaque = not nodes or any(node.op in HOST_OPS for node in library)
         custom = any("_gradient_op_type" in node.attr for node in nodes)
         self.single_use = "EagerPyFunc" in ops
         self.transparent = not (self._opaque or custom or self.single_use)
@@ -106,17 +104,28 @@ class Audit:
 
     def _trace(self, fn: Native) -> tf.Graph:
         def body(*inputs: tf.Tensor) -> list[Any]:
-            overrides = dict.fromkeys(_HOST_OPS, _BLOCKED)
+            overrides = dict.fromkeys(HOST_OPS, _BLOCKED)
             with tf.compat.v1.get_default_graph().gradient_override_map(overrides):
                 return fn(inputs)
 
         staged = tf.function(body, autograph=False)
         return staged.get_concrete_function(*self._specs).graph
 
-    def require_gradient(self, inputs: Sequence[tf.Tensor], i: int) -> None:
-        """Raise if the tape's gradient for input `i` would miss a dependence."""
-        if i in self._passed:
+    def require_gradient(self, inputs: Sequence[tf.Tensor], wrt: Indices) -> None:
+        """Raise if the tape's gradient for the inputs `wrt` would miss a dependence."""
+        for i in set(wrt) - self._passed:
+            self._require_connection(inputs, i)
+            self._passed.add(i)
+        if not (wrt and (self._opaque or self.single_use)):
             return
+        # What Python does with values may differ at each point. A Jacobian repeats one.
+        point = wrt, [np.asarray(x).tobytes() for x in inputs]
+        if point != self._sound_at:
+            if reason := lost_derivative(self._fn, _detach(inputs), wrt):
+                raise NoGradient(reason)
+            self._sound_at = point
+
+    def _require_connection(self, inputs: Sequence[tf.Tensor], i: int) -> None:
         if self._calls_host:
             self._trace(lambda xs: tf.gradients(inexact(self._fn(xs)), xs[i]))
         inputs = _detach(inputs)
@@ -133,12 +142,6 @@ class Audit:
                     "its result depends on an argument for which TensorFlow's gradient "
                     "is None, as after .numpy(), rounding or a cast to integers"
                 )
-        if self._opaque and leaks(self._inlined, inputs, i):
-            raise NoGradient(
-                "part of its result comes from an argument by way of .numpy(), float() "
-                "or tf.numpy_function, and not through tf.stop_gradient"
-            )
-        self._passed.add(i)
 
     def _depends(self, inputs: list[tf.Tensor], i: int, outputs: list[tf.Tensor]) -> bool:
         moved = list(inputs)

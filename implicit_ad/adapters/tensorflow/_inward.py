@@ -1,5 +1,6 @@
 """A TensorFlow function as a JAX function."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from ._audit import Audit, Impure
 from ._framework import TensorFlow
 from ._host import graph_is_waiting
 from ._tensors import densify, describe
-from ._unstable import is_taped
+from ._unstable import functions_inlined, is_taped
 
 
 def from_tf(fn: Callable[..., Any] | None = None, *, result_shape: Any = None) -> Any:
@@ -77,13 +78,13 @@ def _audited(fn: Callable[..., Any], framework: TensorFlow) -> Callable[..., Any
     """`fn`, raising where it would be silently wrong."""
     audits: Cache[Audit] = Cache()
     refusals: dict[str, Impure] = {}
-    inlined = getattr(fn, "python_function", fn)
 
-    def run(args: Any, kwargs: Any, inline: bool = False) -> Any:
+    def run(args: Any, kwargs: Any) -> Any:
         # A graph that is waiting for JAX holds threads of TensorFlow's pool, perhaps all
         # of them. A `tf.function` would then wait for ever.
-        inline |= graph_is_waiting() and tf.executing_eagerly()
-        return densify((inlined if inline else fn)(*args, **kwargs))
+        inline = graph_is_waiting() and tf.executing_eagerly()
+        with functions_inlined() if inline else contextlib.nullcontext():
+            return densify(fn(*args, **kwargs))
 
     def audited(*args: Any, **kwargs: Any) -> Any:
         result = run(args, kwargs)
@@ -94,25 +95,19 @@ def _audited(fn: Callable[..., Any], framework: TensorFlow) -> Callable[..., Any
             return result
         inputs, outline = _split((args, kwargs))
 
-        def flat(tensors: Sequence[tf.Tensor], inline: bool = False) -> list[tf.Tensor]:
+        def flat(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
             args, kwargs = outline.unflatten(tensors)
-            return _split(run(args, kwargs, inline))[0]
-
-        def inspect() -> Audit:
-            flat_inlined = functools.partial(flat, inline=True)
-            return Audit(flat, flat_inlined, inputs, _split(result)[0])
+            return _split(run(args, kwargs))[0]
 
         key = (outline.key(), *map(describe, inputs))
         try:
-            audit = audits.get(key, inspect)
+            audit = audits.get(key, lambda: Audit(flat, inputs, _split(result)[0]))
         except Impure as error:
             refusals["last"] = error
             raise
         framework.transparent &= audit.transparent
         framework.single_use |= audit.single_use
-        for i, x in enumerate(inputs):
-            if is_taped(x):
-                audit.require_gradient(inputs, i)
+        audit.require_gradient(inputs, tuple(i for i, x in enumerate(inputs) if is_taped(x)))
         return result
 
     return audited

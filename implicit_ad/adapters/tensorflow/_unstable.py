@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python.xla import call_module
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager.context import eager_mode
+from tensorflow.python.eager.context import context, eager_mode
 from tensorflow.python.eager.forwardprop_util import pack_tangents, push_forwardprop_state
+from tensorflow.python.eager.polymorphic_function import eager_function_run
 from tensorflow.python.eager.record import (
     could_possibly_record,
     record_operation,
@@ -27,9 +29,11 @@ __all__ = [
     "call_module",
     "compiling",
     "eager_recording",
+    "functions_inlined",
     "has_tangent",
     "is_taped",
     "observing",
+    "operations_in",
     "record_operation",
     "set_batching_rule",
     "stop_recording",
@@ -90,6 +94,50 @@ def observing(observe: Callable[[str, Sequence, Sequence], None]) -> Iterator[No
         yield
     finally:
         remove_op_callback(callback)
+
+
+class _Inlining:
+    """In place of TensorFlow's flag, which is for the whole process, while any thread is
+    within `functions_inlined`. It is true on those threads."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.threads: list[int] = []
+        self.elsewhere: Any = False
+
+    def __bool__(self) -> bool:
+        return threading.get_ident() in self.threads or bool(self.elsewhere)
+
+
+_inlining = _Inlining()
+
+
+@contextlib.contextmanager
+def functions_inlined() -> Iterator[None]:
+    """Have this thread run each `tf.function` as plain Python."""
+    flags = eager_function_run
+    with _inlining.lock:
+        if flags.RUN_FUNCTIONS_EAGERLY is not _inlining:
+            _inlining.elsewhere = flags.RUN_FUNCTIONS_EAGERLY
+            flags.RUN_FUNCTIONS_EAGERLY = _inlining
+        _inlining.threads.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        with _inlining.lock:
+            _inlining.threads.remove(threading.get_ident())
+            if not _inlining.threads and flags.RUN_FUNCTIONS_EAGERLY is _inlining:
+                flags.RUN_FUNCTIONS_EAGERLY = _inlining.elsewhere
+
+
+def operations_in(name: str) -> set[str]:
+    """The kinds of operation, at any depth, in the graph function of that name, if any."""
+    if not context().has_function(name):
+        return set()
+    nodes = context().get_function_def(name).node_def
+    values = [value for node in nodes for value in node.attr.values()]
+    called = {f.name for x in values for f in (x.func, *x.list.func)} - {""}
+    return {node.op for node in nodes}.union(*map(operations_in, called))
 
 
 def compiling() -> bool:

@@ -15,7 +15,7 @@ from pyadjoint import (
     taylor_test,
 )
 
-from implicit_ad.adapters.pyadjoint import array
+from implicit_ad.adapters.pyadjoint import array, to_pyadjoint
 
 A = np.array([[0.3, -1.2, 0.7], [1.5, 0.4, -0.6]])
 MOVED = np.array([[-0.5, 0.9, 1.1], [0.2, -1.4, 0.8]])
@@ -35,6 +35,9 @@ EXPRESSIONS = {
     "linear algebra": lambda xp, a, k: xp.linalg.solve(a @ a.T, a.dot(C)),
     "norm": lambda xp, a, k: xp.linalg.norm(a[0], 1.5) * a,
     "a mask follows the replay": lambda xp, a, k: xp.where(a > 0, a * k, a**2),
+    "a sorted order": lambda xp, a, k: a[0][xp.argsort(a[0])[::-1]] * C,
+    "the place of the least": lambda xp, a, k: a[:, a[0].argmin()] * k,
+    "a count": lambda xp, a, k: a * (a[0] > 0.8).sum() + (a > 0).astype(int)[::-1],
     "iteration": lambda xp, a, k: sum(x * x for x in a[0]) * a,
 }
 
@@ -77,6 +80,39 @@ def test_masked_assignment_follows_the_replay():
     functional = ReducedFunctional(b.sum(), Control(a))
     assert functional(array([-3.0, 5.0])) == 5.0
     assert functional.derivative().tolist() == [0.0, 1.0]
+
+
+SELECTIONS = {
+    "a mask": lambda a: a[a > 0],
+    "a mask among axes": lambda a: a.reshape(1, 3)[0, a > 0],
+    "nonzero": lambda a: a[np.nonzero(a > 0)],
+    "take": lambda a: a.take(np.flatnonzero(a > 0)),
+    "a slice": lambda a: np.sort(a)[np.sum(a <= 0) :],
+}
+
+
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_a_selection_follows_the_replay_or_raises_if_its_size_changes(name):
+    a = array([1.0, -2.0, 3.0])
+    functional = ReducedFunctional(SELECTIONS[name](a) @ C[:2], Control(a))
+    assert functional(array([-1.0, 4.0, 5.0])) == 3.0
+    assert functional.derivative().tolist() == [0.0, 2.0, -1.0]
+    with pytest.raises(ValueError, match="another number of entries"):
+        functional(array([1.0, 4.0, 5.0]))
+
+
+def test_assignment_through_a_mask_among_axes_follows_the_replay():
+    a = array(A)
+    b = a.copy()
+    b[1, a[0] < 0.5] = 0.0
+    functional = ReducedFunctional(b.sum(), Control(a))
+    assert_allclose(functional(array(MOVED)), MOVED.sum() - MOVED[1, 0])
+
+
+def test_an_integer_from_a_function_follows_the_replay():
+    a = array([1.0, 2.0])
+    functional = ReducedFunctional(a[to_pyadjoint(jnp.argmax)(a)], Control(a))
+    assert functional(array([5.0, 2.0])) == 5.0
 
 
 def test_untaped_change_starts_a_new_variable():

@@ -83,7 +83,7 @@ def test_a_call_is_one_named_block(tape):
 def test_results_are_fresh_writable_arrays_and_adjfloats():
     a = array([1.0, 2.0])
     same, total, count = to_pyadjoint(lambda a: (a, a.sum(), (a > 0).sum()))(a)
-    assert (type(same), type(total), type(count)) == (array, AdjFloat, np.int64)
+    assert (type(same), type(total), type(count)) == (array, AdjFloat, array)
     same[0] = 7.0
     assert a.tolist() == [1.0, 2.0]
 

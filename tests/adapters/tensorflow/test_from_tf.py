@@ -148,6 +148,12 @@ def through_numpy(x):
     return tf.reshape(tf.numpy_function(np.square, [x], tf.float64), x.shape)
 
 
+staged_leak = function(lambda x: through_numpy(x) + x)
+staged_rescue = function(
+    tf.custom_gradient(lambda x: (through_numpy(x), lambda dy: 2 * x * dy))
+)
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     ("fn", "value"),
@@ -161,6 +167,9 @@ def through_numpy(x):
         (lambda x: x + through_numpy(x) if x > 0 else x, 12.0),
         (lambda x: staged_product(x, f64(x.numpy())), 9.0),
         (function(lambda x: through_numpy(x) + x), 12.0),
+        (lambda x: x + staged_leak(x), 15.0),
+        (lambda x: x + staged_leak.get_concrete_function(f64(0.0))(x), 15.0),
+        (lambda x: tf.py_function(lambda x: x * x.numpy(), [x], tf.float64), 9.0),
         (tf.round, 3.0),
         (lambda x: tf.linalg.lu(x[None, None]).lu[0, 0], 3.0),
     ],
@@ -196,9 +205,40 @@ def test_a_lost_derivative_is_noticed_at_special_points(x):
             jax.jacrev(from_tf(fn))(x)
 
 
+def in_a_narrow_domain(x):
+    tf.debugging.assert_less(tf.abs(x - 1), f64(1e-6))
+    return x * x.numpy()
+
+
+@pytest.mark.parametrize(
+    ("fn", "sound", "lost"),
+    [
+        (lambda x: x + np.maximum(x.numpy(), 0), -1.0, 1.0),
+        (lambda x: x + np.minimum(x.numpy(), 1), 2.0, 1 - 1e-9),
+        (lambda x: x + np.tanh(1e9 * x.numpy()), 1.0, 1e-9),
+        (lambda x: x * x.numpy() if x > 0 else x, -1.0, 1.0),
+        (lambda x: x * x.numpy() if x == 3 else x, 1.0, 3.0),
+        (lambda x: in_a_narrow_domain(x) if x > 0 else x, -1.0, 1.0),
+    ],
+)
+def test_a_lost_derivative_is_noticed_at_the_point_where_it_is_lost(fn, sound, lost):
+    slope = jax.grad(from_tf(fn, result_shape=jax.ShapeDtypeStruct((), float)))
+    assert slope(sound) == 1.0
+    with pytest.raises(TypeError, match="has no gradient"):
+        slope(lost)
+
+
+def test_a_function_that_branches_has_second_derivatives():
+    fn = from_tf(lambda x: 2 * x**3 if x > 0 else x)
+    assert jax.hessian(fn)(1.0) == jax.grad(jax.grad(fn))(1.0) == 12.0
+    assert tf.config.functions_run_eagerly() is False
+
+
 @pytest.mark.parametrize(
     "fn",
     [
+        lambda x: x * (2 + np.sign(x.numpy())),
+        lambda x: 2 * x + staged_rescue(x),
         lambda x: x * (3.0 if x.numpy() > 0 else 2.0),
         lambda x: x * tf.stop_gradient(f64(x.numpy() + 2)),
         lambda x: x * tf.identity(tf.stop_gradient(x + 2)) if x.numpy() < 1 else x,
@@ -283,7 +323,8 @@ def test_as_a_field_that_takes_a_gradient_itself():
 
 
 def test_a_round_trip_in_graphs_on_several_threads_does_not_deadlock():
-    inner = from_tf(function(native_mixing))
+    staged = function(native_mixing)
+    inner = from_tf(function(lambda x: staged(x)))
     outer = to_tf(lambda x: inner(x).sum())
     gradient = function(grad(lambda x: outer(x) + outer(2 * x) + outer(3 * x)))
     expected = jax.grad(lambda x: sum(mixing(k * x).sum() for k in (1, 2, 3)))(X)
