@@ -107,7 +107,9 @@ def _audited(fn: Callable[..., Any], framework: TensorFlow) -> Callable[..., Any
             raise
         framework.transparent &= audit.transparent
         framework.single_use |= audit.single_use
-        audit.require_gradient(inputs, tuple(i for i, x in enumerate(inputs) if is_taped(x)))
+        audit.require_gradient(
+            inputs, tuple(i for i, x in enumerate(inputs) if is_taped(x))
+        )
         return result
 
     return audited

@@ -12,6 +12,7 @@ import operator
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import jax.scipy.linalg
 from jax import Array, lax
 
@@ -142,17 +143,18 @@ def _exponential(a: Array) -> Array:
     norm = (
         abs(lax.stop_gradient(a)).sum(-2, keepdims=True).max(-1, keepdims=True, initial=0)
     )
-    count = _squarings(norm)
-    scaled = a * jnp.ldexp(jnp.ones_like(count), -count.astype("int32"))
+    # It is halved until its norm is at most 2, where the approximant is good to rounding
+    # in any dtype. An ODE would take the rounding of a logarithm for a switch.
+    bounds = 2.0 ** np.arange(1, _MOST_SQUARINGS + 2)
+    halved = exceeds(norm, bounds.astype(norm.dtype).reshape(-1, *[1] * norm.ndim))
+    scale = jnp.where(halved[:-1], 0.5, 1).astype(norm.dtype).prod(0)
 
-    def square(x: Array, i: Array) -> tuple[Array, None]:
-        more = exceeds(count, i)
+    def square(x: Array, more: Array) -> tuple[Array, None]:
         squared = lambda: jnp.where(more, matmul(x, x), x)
         return lax.cond(more.any(), squared, lambda: x), None
 
-    start = _pade(scaled)
-    result = lax.scan(square, start, jnp.arange(_MOST_SQUARINGS, dtype=count.dtype))[0]
-    return jnp.where(exceeds(count, _MOST_SQUARINGS), jnp.nan, result)
+    result = lax.scan(square, _pade(a * scale), halved[:-1])[0]
+    return jnp.where(halved[-1], jnp.nan, result)
 
 
 def _pade(a: Array) -> Array:
@@ -166,10 +168,6 @@ def _pade(a: Array) -> Array:
     even, odd = part(0), matmul(a, part(1))
     return jnp.linalg.solve(even - odd, even + odd)
 
-
-# Which bring the norm under 2, where the approximant is good to rounding in any dtype.
-_squarings = jax.custom_jvp(lambda norm: jnp.floor(jnp.log2(jnp.maximum(norm, 1))))
-_squarings.defjvps(None)
 
 _ALGEBRA = {
     "_linalg_check_errors": lambda *args, **kwargs: (),
