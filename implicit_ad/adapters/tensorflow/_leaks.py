@@ -128,7 +128,7 @@ def _moved(x: tf.Tensor, step: float, count: int, seed: int) -> tf.Tensor:
 
 
 def _moving(*runs: _Run) -> list[_Operation]:
-    """The first run's operations with a constant entry that moves from each to the next."""
+    """The first run's operations with a constant entry that moves at each run."""
 
     def moves(constants: Sequence[np.ndarray]) -> bool:
         before, after = np.stack(constants[:-1]), np.stack(constants[1:])

@@ -131,7 +131,7 @@ def functions_inlined() -> Iterator[None]:
 
 
 def operations_in(name: str) -> set[str]:
-    """The kinds of operation, at any depth, in the graph function of that name, if any."""
+    """The kinds of operation, at any depth, in any graph function of that name."""
     if not context().has_function(name):
         return set()
     nodes = context().get_function_def(name).node_def

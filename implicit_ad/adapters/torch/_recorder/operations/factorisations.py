@@ -12,8 +12,8 @@ import operator
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 import jax.scipy.linalg
+import numpy as np
 from jax import Array, lax
 
 from ....._compile.devices import varying_alike
