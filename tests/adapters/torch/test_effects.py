@@ -300,6 +300,21 @@ def test_a_memoised_draw_moves_the_generator_as_in_torchdiffeq():
         assert_close(outcome(solve), outcome(torchdiffeq.odeint))
 
 
+def test_a_memoised_draw_beside_a_new_counter_moves_the_generator():
+    def next_draw(solve):
+        torch.manual_seed(0)
+        noise, memoised_calls = functools.cache(torch.rand), 0
+
+        def field(t, y):
+            nonlocal memoised_calls
+            memoised_calls += 1
+            return noise(()) * y
+
+        return solve(field, ONE, SPAN, method="rk4"), torch.rand(())
+
+    assert_close(next_draw(odeint), next_draw(torchdiffeq.odeint))
+
+
 def test_what_the_code_does_not_name_is_not_searched():
     field = Decay()
     field.loader = iter(range(9))

@@ -128,9 +128,12 @@ class Reach:
         try:
             yield
         except Exception:
-            for function in self.empty_caches:
-                function.cache_clear()
+            self.clear_new_caches()
             raise
+
+    def clear_new_caches(self) -> None:
+        for function in self.empty_caches:
+            function.cache_clear()
 
     def _is_new(self, key: Any, owner: Any) -> bool:
         new = key not in self._seen

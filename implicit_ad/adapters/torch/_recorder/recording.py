@@ -230,7 +230,9 @@ class _Recorder:
 
     def _taped(self, point: list[Tensor], draw: Draw) -> Recording:
         def once() -> Recording:
-            draw.rewind()  # if this is not the first attempt
+            # If this is not the first attempt, it must draw what that did.
+            draw.rewind()
+            self._state.clear_new_caches()
             recording = self._call(point, Workload() if self._only_light else None)
             draw.extend(recording.draw)
             return recording
