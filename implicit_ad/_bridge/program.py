@@ -118,9 +118,9 @@ class Program:
     def _direct(self, types: Sequence[Any]) -> Any:
         structs = [jax.ShapeDtypeStruct(*pair) for pair in types]
         with jax.enable_x64(self.x64):
+            if any(jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype for x in structs):
+                return None  # JAX would narrow it
             closed = self.fn.trace(*structs).jaxpr
-            if tuple(map(_TYPE, closed.in_avals)) != types:  # JAX would narrow one
-                return None
             return direct_kernel(closed, loops=self.kernels)
 
     def _run(self, arrays: Sequence[Any]) -> list[jax.Array]:

@@ -48,16 +48,19 @@ def execute(
     """Run `program` on `device`. The operands are tensors or earlier results."""
     for hook in hooks:
         hook()
+    if not _is_default(device):
+        with jax.default_device(jax_device(device)):
+            return _execute(program, operands, device)
+    return _execute(program, operands, device)
+
+
+def _execute(program: Program, operands: Sequence[Any], device: torch.device) -> list:
     if device == CPU:
         views = [to_numpy(x) if isinstance(x, Tensor) else x for x in operands]
         if (kernel := program.direct(views)) is not None:
             return kernel(views)
     x64 = program.x64
-    arrays = [to_jax(x, x64) if isinstance(x, Tensor) else x for x in operands]
-    if _is_default(device):
-        return program(*arrays)
-    with jax.default_device(jax_device(device)):
-        return program(*arrays)
+    return program(*[to_jax(x, x64) if isinstance(x, Tensor) else x for x in operands])
 
 
 def run(program: Program, hooks: Hooks, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 import collections
 import contextvars
+import dataclasses
 import functools
 import math
 import queue
@@ -176,8 +177,12 @@ def test_a_field_that_recognises_its_start_does_so_as_in_torchdiffeq(name, solve
 
 
 def test_a_field_that_only_computes_with_its_start_compiles():
-    y0, scale = leaf(1.0), None
-    field = lambda t, y: (y0 + y) * (2 if scale is None else scale)
+    @dataclasses.dataclass(frozen=True)
+    class Settings:
+        scale: float | None = None
+
+    y0, settings = leaf(1.0), Settings()
+    field = lambda t, y: (y0 + y) * (2 if settings.scale is None else settings.scale)
     assert odeint(field, y0, SPAN, method="euler", compiled=True)[-1] == 5
 
 

@@ -62,9 +62,9 @@ _ANY_ATTRIBUTE = frozenset(
     ]
 )
 _GRAD_MODE = {"is_grad_enabled", "is_inference_mode_enabled", "requires_grad"}
-# `_names_in` counts the operator `is` as `is_`, and the built-ins `id` and `hash` as
-# `__hash__`.
+# Among the names in some code, the operator `is` counts as `is_`.
 _IDENTITY = {"is_", "is_not"}
+_CALLS_ID = "id()"
 _NOT_IN_A_CALL = {"__init__", "__post_init__", "__repr__", "__str__", "__setstate__"}
 _MEMOISED: Any = type(functools.cache(len))
 _MODULES_OWN = frozenset(vars(nn.Module()))
@@ -113,7 +113,7 @@ class Reach:
     def can_recognise(self, tensor: Tensor) -> bool:
         """Whether the code may tell `tensor` from a copy of it."""
         names = self._names
-        if "__hash__" in names or id(tensor) in self._keys:
+        if _CALLS_ID in names or id(tensor) in self._keys:
             return True
         if not names.isdisjoint(vars(tensor)):
             return True
@@ -310,11 +310,11 @@ def _names_in(code: types.CodeType) -> _Names:
     instructions = list(dis.get_instructions(code))
     variables = [x.argval for x in instructions if x.opname.endswith("_GLOBAL")]
     named = [*code.co_names, *(x for x in code.co_consts if type(x) is str)]
-    for operand, instruction in itertools.pairwise(instructions):
-        if instruction.opname == "IS_OP" and operand.opname != "LOAD_CONST":
+    for first, second in itertools.pairwise(instructions):
+        if second.opname == "IS_OP" and not _is_no_tensor(first):
             named.append("is_")
-    if "id" in variables or "hash" in variables:
-        named.append("__hash__")
+        if first.opname == "LOAD_GLOBAL" and first.argval == "id":
+            named += [] if _is_no_tensor(second) else [_CALLS_ID]
     own = _Names(
         frozenset(named),
         # Pytest gives each `assert` globals that no source can name, and that lead to
@@ -324,6 +324,11 @@ def _names_in(code: types.CodeType) -> _Names:
     )
     inner = [_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType)]
     return _Names(*(frozenset().union(*sets) for sets in zip(own, *inner, strict=True)))
+
+
+def _is_no_tensor(load: dis.Instruction) -> bool:
+    """As in `x is None` and `id(self)`, and in the methods that `dataclass` writes."""
+    return load.opname == "LOAD_CONST" or load.argval in ("self", "cls", "__class__")
 
 
 def _is_users(module: str) -> bool:
