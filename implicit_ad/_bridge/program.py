@@ -96,6 +96,7 @@ class Program:
         self.x64, self.kernels = x64, kernels
         self._cache: Cache[Any] = Cache()
         self._kernels: Cache[Any] = Cache()
+        self._latest: tuple[Any, Any] = None, None  # it takes less time than the cache
 
     def __call__(self, *arrays: Any) -> list[jax.Array]:
         """Run on NumPy or JAX arrays, wait for the results, and shorten any error.
@@ -113,7 +114,11 @@ class Program:
         if jax.debug_nans.value or jax.debug_infs.value or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return None  # JAX has been asked to look at each program as it runs
         types = tuple(map(_TYPE, arrays))
-        return self._kernels.get(types, lambda: self._direct(types))
+        latest, kernel = self._latest
+        if types != latest:
+            kernel = self._kernels.get(types, functools.partial(self._direct, types))
+            self._latest = types, kernel
+        return kernel
 
     def _direct(self, types: Sequence[Any]) -> Any:
         structs = [jax.ShapeDtypeStruct(*pair) for pair in types]

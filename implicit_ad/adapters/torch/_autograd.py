@@ -4,8 +4,9 @@ Each rule applies a derived program through `apply`, so it is differentiable in 
 """
 
 import dataclasses
+import operator
 from collections.abc import Sequence
-from itertools import compress
+from itertools import compress, repeat
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from ..._compile.trees import replace
 from . import _unstable
 from ._kernel import Hooks, device_of, execute, is_direct, run
 from ._tensors import LARGE, from_jax, is_inexact, specs_of
+
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 @dataclasses.dataclass(slots=True)
@@ -48,7 +51,7 @@ def apply(
     """Run `program` as one differentiable operation. Known `specs` save a look."""
     wrt: Indices = ()
     if torch.is_grad_enabled():
-        wrt = tuple([i for i, tensor in enumerate(tensors) if tensor.requires_grad])
+        wrt = tuple(compress(range(len(tensors)), map(_REQUIRES_GRAD, tensors)))
     plain = _is_plain(tensors)
     if plain and not wrt:
         return run(program, hooks, tensors)
@@ -125,7 +128,7 @@ def _pull_back(
     elif not torch.is_grad_enabled() and _is_plain(given):
         operands = [*map(inputs.__getitem__, passes.kept), *residuals, *given]
         arrays = execute(passes.backward(used), hooks, operands, device)
-        gradients = [from_jax(array, device) for array in arrays]
+        gradients = [*map(from_jax, arrays, repeat(device))]
     else:
         kernel = _from_residuals(passes, len(inputs), used)
         saved = [x if isinstance(x, Tensor) else from_jax(x, device) for x in residuals]
@@ -163,7 +166,7 @@ class _Eager(torch.autograd.Function):
         ctx.state = operation, kept
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors, *large)
-        return tuple([from_jax(array, device) for array in arrays[:n]])
+        return tuple(map(from_jax, arrays[:n], repeat(device)))
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:

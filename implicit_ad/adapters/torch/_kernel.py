@@ -48,10 +48,10 @@ def execute(
     """Run `program` on `device`. The operands are tensors or earlier results."""
     for hook in hooks:
         hook()
-    if not _is_default(device):
-        with jax.default_device(jax_device(device)):
-            return _execute(program, operands, device)
-    return _execute(program, operands, device)
+    if _is_default(device):
+        return _execute(program, operands, device)
+    with jax.default_device(jax_device(device)):
+        return _execute(program, operands, device)
 
 
 def _execute(program: Program, operands: Sequence[Any], device: torch.device) -> list:

@@ -328,7 +328,11 @@ def _names_in(code: types.CodeType) -> _Names:
 
 def _is_no_tensor(load: dis.Instruction) -> bool:
     """As in `x is None` and `id(self)`, and in the methods that `dataclass` writes."""
-    return load.opname == "LOAD_CONST" or load.argval in ("self", "cls", "__class__")
+    if load.opname == "LOAD_CONST":
+        return True
+    # From Python 3.13 one instruction may load both operands.
+    names = load.argval if isinstance(load.argval, tuple) else [load.argval]
+    return any(name in ("self", "cls", "__class__") for name in names)
 
 
 def _is_users(module: str) -> bool:
