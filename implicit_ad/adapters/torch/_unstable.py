@@ -1,6 +1,7 @@
 """Every use of a private or unstable part of Torch."""
 
 import contextlib
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,6 +24,8 @@ GRAPHS_HOLD_OBJECTS = torch.__version__ >= "2.13"
 TO_COPY = torch.ops.aten._to_copy.default
 # What Torch's own checks of values end in.
 IS_ALL_TRUE = torch.ops.aten._is_all_true.default
+# What a function mode sees of `no_grad`, `enable_grad` and `set_grad_enabled`.
+SET_GRAD_MODE = torch._C._set_grad_enabled
 # Whether a `torch.func` transform is running.
 transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
 # Whether a tensor belongs to a `torch.func` transform.
@@ -36,6 +39,8 @@ any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 in_function_mode: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 without_torch_function = torch._C.DisableTorchFunction
 without_dispatch_modes = _disable_current_modes
+# As that, but quicker, for a block in which every tensor is plain.
+below_dispatch_modes = torch._C._DisableTorchDispatch
 
 
 class DispatchMode(TorchDispatchMode):
@@ -52,6 +57,13 @@ def above_autograd() -> Iterator[None]:
     reentrant = torch.overrides.enable_reentrant_dispatch()
     with reentrant, _disable_current_modes(), torch.enable_grad():
         yield
+
+
+def is_torchs_own(func: Any) -> bool:
+    """Whether what a function mode has been given runs none of the user's code."""
+    if isinstance(func, types.FunctionType):
+        return func.__globals__["__name__"].partition(".")[0] == "torch"
+    return not isinstance(func, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
 
 
 def hooks_of(module: torch.nn.Module) -> list[Any]:
@@ -138,7 +150,7 @@ def default_device() -> torch.device | None:
 
 def intercepting() -> bool:
     """Whether a dispatch mode, such as a tracer, expects to see every operation."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch.jit.is_tracing()
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
 def recording() -> bool:

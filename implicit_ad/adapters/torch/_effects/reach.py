@@ -11,10 +11,12 @@ import contextlib
 import contextvars
 import dis
 import functools
+import itertools
 import queue
 import random
 import sys
 import types
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -60,6 +62,9 @@ _ANY_ATTRIBUTE = frozenset(
     ]
 )
 _GRAD_MODE = {"is_grad_enabled", "is_inference_mode_enabled", "requires_grad"}
+# Among the names in some code, the operator `is` counts as `is_`.
+_IDENTITY = {"is_", "is_not"}
+_CALLS_ID = "id()"
 _NOT_IN_A_CALL = {"__init__", "__post_init__", "__repr__", "__str__", "__setstate__"}
 _MEMOISED: Any = type(functools.cache(len))
 _MODULES_OWN = frozenset(vars(nn.Module()))
@@ -75,6 +80,7 @@ class Reach:
         modules: Its Torch modules.
         generators: Its Torch generators.
         empty_caches: Its memoised functions that have yet to be called.
+        code: The user's code objects, in the order in which they were found.
         hidden: The name of something whose state cannot be read, such as an iterator.
     """
 
@@ -84,9 +90,11 @@ class Reach:
         self.modules: list[nn.Module] = []
         self.generators: list[torch.Generator] = []
         self.empty_caches: list[Any] = []
+        self.code: list[types.CodeType] = []
         self.hidden: str | None = None
         self._names = {"forward"}
         self._seen: dict[Any, Any] = {}
+        self._keys: set[int] = set()  # the ids of what dictionaries and sets look up
         self._queue: list[tuple[str, Any]] = [("args", root) for root in roots]
         self._unnamed: list[dict[str, Any]] = []  # attributes, until some code names them
         self._namespaces: list[dict[str, Any]] = []  # of the user's Python modules
@@ -102,15 +110,30 @@ class Reach:
         """Whether the code may ask if autograd is following it."""
         return not self._names.isdisjoint(_GRAD_MODE)
 
+    def can_recognise(self, tensor: Tensor) -> bool:
+        """Whether the code may tell `tensor` from a copy of it."""
+        names = self._names
+        if _CALLS_ID in names or id(tensor) in self._keys:
+            return True
+        if not names.isdisjoint(vars(tensor)):
+            return True
+        if type(tensor) is not Tensor and type(tensor).__name__ in names:
+            return True
+        held = id(tensor) in self._seen or weakref.getweakrefcount(tensor) > 0
+        return held and not names.isdisjoint(_IDENTITY)
+
     @contextlib.contextmanager
     def caches_emptied_by_failure(self) -> Iterator[None]:
         """After an exception, another attempt fills them, and draws what it would."""
         try:
             yield
         except Exception:
-            for function in self.empty_caches:
-                function.cache_clear()
+            self.clear_new_caches()
             raise
+
+    def clear_new_caches(self) -> None:
+        for function in self.empty_caches:
+            function.cache_clear()
 
     def _is_new(self, key: Any, owner: Any) -> bool:
         new = key not in self._seen
@@ -158,6 +181,8 @@ class Reach:
     def _contents(self, name: str, x: Any) -> None:
         """What `x` holds other than as attributes."""
         parts: Iterable[Any] = ()
+        if isinstance(x, dict | set | frozenset):
+            self._keys.update(map(id, x))
         if isinstance(x, dict):
             self.holders.append(holders.mapping(f"`{name}[{{}}]`", x))
             parts = x.values()
@@ -196,6 +221,7 @@ class Reach:
                 self._hold(holders.cell(key, shared))
         if not _is_users(fn.__globals__.get("__name__", "")):
             return
+        self.code.append(code)
         names = _names_in(code)
         self._names |= names.attributes
         self._variables(fn.__globals__, names.variables)
@@ -283,8 +309,14 @@ class _Names(NamedTuple):
 def _names_in(code: types.CodeType) -> _Names:
     instructions = list(dis.get_instructions(code))
     variables = [x.argval for x in instructions if x.opname.endswith("_GLOBAL")]
+    named = [*code.co_names, *(x for x in code.co_consts if type(x) is str)]
+    for first, second in itertools.pairwise(instructions):
+        if second.opname == "IS_OP" and not _is_no_tensor(first):
+            named.append("is_")
+        if first.opname == "LOAD_GLOBAL" and first.argval == "id":
+            named += [] if _is_no_tensor(second) else [_CALLS_ID]
     own = _Names(
-        frozenset([*code.co_names, *(x for x in code.co_consts if type(x) is str)]),
+        frozenset(named),
         # Pytest gives each `assert` globals that no source can name, and that lead to
         # all of its own state.
         frozenset(filter(str.isidentifier, variables)),
@@ -292,6 +324,15 @@ def _names_in(code: types.CodeType) -> _Names:
     )
     inner = [_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType)]
     return _Names(*(frozenset().union(*sets) for sets in zip(own, *inner, strict=True)))
+
+
+def _is_no_tensor(load: dis.Instruction) -> bool:
+    """As in `x is None` and `id(self)`, and in the methods that `dataclass` writes."""
+    if load.opname == "LOAD_CONST":
+        return True
+    # From Python 3.13 one instruction may load both operands.
+    names = load.argval if isinstance(load.argval, tuple) else [load.argval]
+    return any(name in ("self", "cls", "__class__") for name in names)
 
 
 def _is_users(module: str) -> bool:

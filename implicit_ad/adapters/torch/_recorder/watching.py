@@ -3,16 +3,18 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 from .._effects import is_reparametrisation
 from .._random import Draw, default_generators
 from .._unstable import (
+    SET_GRAD_MODE,
     DispatchMode,
     hooks_of,
     is_checkpoints_marker,
@@ -22,6 +24,7 @@ from .record import Unrecordable, is_users, leaves
 from .scalars import without_reading
 from .tape import Tape
 from .traits import traits
+from .transcript import Scribe
 
 _SCALARS = "item __bool__ __float__ __int__ __index__ __complex__"
 _SCALAR_READS = {getattr(Tensor, x) for x in _SCALARS.split()}
@@ -30,7 +33,9 @@ _READS += f"__array__ __dlpack__ {_SCALARS}"
 _HOOKS = "register_hook register_post_accumulate_grad_hook retain_grad backward detach_"
 _GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
-_IS_LEAF = Tensor.is_leaf.__get__  # type: ignore[attr-defined]
+# They tell how a tensor was made, and a solver makes each of its states in its own way.
+_ORIGIN = "is_leaf grad retains_grad output_nr _base _version"
+_ORIGINS = {getattr(Tensor, x).__get__: x for x in _ORIGIN.split()}
 _UNSEEN = {
     **{getattr(Tensor, x): f"reads a tensor's value, with `{x}`" for x in _READS.split()},
     **{getattr(Tensor, x): f"calls `{x}` on a tensor" for x in _HOOKS.split()},
@@ -53,14 +58,17 @@ class Watch:
     """While `active`, operations run on `tape`.
 
     Attributes:
+        scribe: Keeps the call's transcript.
         draw: The random generators that the call used, as they were before.
         reads_requires_grad: Whether the user's code asked that of a live tensor.
+        switches_grad_mode: Whether any code set that mode.
     """
 
     def __init__(self, tape: Tape, generators: Sequence[Generator] = ()) -> None:
         self.tape = tape
+        self.scribe = Scribe(tape.inputs)
         self.draw = Draw([])
-        self.reads_requires_grad = False
+        self.reads_requires_grad = self.switches_grad_mode = False
         # By its first draw, the call may have seeded `generators`, as inside `fork_rng`.
         self._before = Draw(generators)
         self._refusal: str | None = None
@@ -76,17 +84,9 @@ class Watch:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        thread = threading.get_ident()
-
-        def before_module(module: torch.nn.Module, _: Any) -> None:
-            hooks = hooks_of(module) if threading.get_ident() == thread else []
-            if not all(map(is_reparametrisation, hooks)):
-                raise self.refuse(f"calls a {type(module).__name__} that has hooks")
-
         outer, _running.watch = _running.watch, self
         try:
-            hook = torch.nn.modules.module.register_module_forward_pre_hook
-            with hook(before_module), _Functions(self), _Operations(self):
+            with refusing_hooks(self.refuse), _Functions(self), _Operations(self):
                 yield
         except Unrecordable:
             raise
@@ -97,6 +97,18 @@ class Watch:
             _running.watch = outer
         if self._refusal is not None:
             raise Unrecordable(self._refusal)
+
+
+def refusing_hooks(refuse: Callable[[str], BaseException]) -> RemovableHandle:
+    """A context in which this thread's call of a module with hooks raises."""
+    thread = threading.get_ident()
+
+    def before_module(module: torch.nn.Module, _: Any) -> None:
+        hooks = hooks_of(module) if threading.get_ident() == thread else []
+        if not all(map(is_reparametrisation, hooks)):
+            raise refuse(f"calls a {type(module).__name__} that has hooks")
+
+    return torch.nn.modules.module.register_module_forward_pre_hook(before_module)
 
 
 def refuse_nesting() -> None:
@@ -116,14 +128,16 @@ class _Functions(TorchFunctionMode):
             raise self._watch.refuse(_UNSEEN[func])
         if func == _REQUIRES_GRAD and self._watch.tape.is_live(args[0]):
             self._watch.reads_requires_grad |= _is_asked_by_user()
-        if func == _IS_LEAF and self._watch.tape.is_live(args[0]) and _is_asked_by_user():
-            raise self._watch.refuse("asks whether a tensor is a leaf")
+        if func in _ORIGINS and self._watch.tape.is_live(args[0]) and _is_asked_by_user():
+            raise self._watch.refuse(f"reads a tensor's `{_ORIGINS[func]}`")
+        self._watch.switches_grad_mode |= func is SET_GRAD_MODE
         if func in _FROM_LISTS:
             given = (*args, *(kwargs or {}).values())
             listed = leaves([x for x in given if isinstance(x, tuple | list)])
             if any(isinstance(x, Tensor) for x in listed):
                 raise self._watch.refuse(f"reads tensors' values, with `{func.__name__}`")
-        return without_reading(self._watch.tape, func, args, kwargs or {})
+        run = lambda: without_reading(self._watch.tape, func, args, kwargs or {})
+        return self._watch.scribe.call(run, func, args, kwargs or {})
 
     def _is_harmless(self, func: Any, tensor: Any = None) -> bool:
         if func in _SCALAR_READS:  # of what stays the same until the next recording
@@ -153,9 +167,11 @@ class _Operations(DispatchMode):
             if traits(func).random:
                 self._note_generators(leaves((*args, *kwargs.values())))
             try:
-                return watch.tape.run(func, args, kwargs)
+                result = watch.tape.run(func, args, kwargs)
             except Unrecordable as error:
                 raise watch.refuse(str(error)) from None
+        watch.scribe.operation(result)
+        return result
 
     def _note_generators(self, given: list[Any]) -> None:
         devices = [x.device if isinstance(x, Tensor) else x for x in given]
