@@ -64,7 +64,7 @@ def _by_problem(rows: list[Row]) -> dict[str, list[Row]]:
 
 
 def with_races(manual: str, rows: list[Row]) -> str:
-    """The `manual`, with new figures for each of its problems that is among the `rows`."""
+    """The `manual`, with new figures for its problems that are among the `rows`."""
     new = _by_problem(rows)
 
     def renewed(table: re.Match) -> str:

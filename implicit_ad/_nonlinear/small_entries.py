@@ -24,11 +24,11 @@ from .verify import Verdict
 
 
 class _Sampling(NamedTuple):
-    """`largest` is that of `count` samples of the rounding. `worst` follows from it."""
+    """`largest` is that of the rounding's samples `taken`. `worst` follows from it."""
 
     largest: Vector
     worst: Scalar
-    count: Count
+    taken: Count
 
 
 class _Round(NamedTuple):
@@ -66,11 +66,11 @@ def finish(
         """More samples, for as long as chance could be why some terms look small."""
 
         def add(last: _Sampling) -> _Sampling:
-            sample = claim.rounding(point.y, -1 - last.count)
+            sample = claim.rounding(point.y, -1 - last.taken)
             largest = jnp.maximum(last.largest, jnp.abs(sample))
-            return _Sampling(largest, worst_of(point, largest), last.count + 1)
+            return _Sampling(largest, worst_of(point, largest), last.taken + 1)
 
-        more = lambda s: unvmap_any(wanted & (s.worst > 0) & (s.count < SAMPLES))
+        more = lambda s: unvmap_any(wanted & (s.worst > 0) & (s.taken < SAMPLES))
         start = _Sampling(largest, worst_of(point, largest), jnp.int32(0))
         return jax.lax.while_loop(more, add, start)
 

@@ -1,7 +1,7 @@
 """A V-cycle on a classical hierarchy (Ruge and Stüben, 1987), from PyAMG's routines.
 
-PyAMG's own set-up spends half of its time in copying and converting matrices between those
-routines, so the levels are put together here.
+PyAMG's own set-up spends half of its time in copying and converting matrices between
+those routines, so the levels are put together here.
 """
 
 from __future__ import annotations
@@ -9,14 +9,14 @@ from __future__ import annotations
 import functools
 import importlib.util
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import scipy
 
 from ..._core.mistakes import require
 
-Sparse = scipy.sparse.csr_array
+Sparse: TypeAlias = scipy.sparse.csr_array
 Solve = Callable[[np.ndarray], np.ndarray]
 
 _MAX_COARSE, _MAX_LEVELS = 200, 30
@@ -150,7 +150,7 @@ def _arrays(matrix: Sparse) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _independent(matrix: Sparse) -> np.ndarray | None:
-    """Which unknowns to eliminate, if about half of them are not coupled to each other."""
+    """Which unknowns to eliminate, if about half are not coupled to each other."""
     n = matrix.shape[0]
     marks = np.full(n, -1, np.int32)
     find = _routines().maximal_independent_set_serial

@@ -15,7 +15,7 @@ class Packed(NamedTuple):
 
     Attributes:
         entries: Zero in the padding.
-        columns: That of each entry. The padding repeats the last of its row, if it has any.
+        columns: That of each entry. The padding repeats its row's last, if any.
     """
 
     entries: Array

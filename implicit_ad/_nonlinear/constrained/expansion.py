@@ -190,7 +190,8 @@ def _derivatives(
     else:
         _, times = jax.linearize(program.constraints, y)
         jacobian = Linear(times, lambda v: jax.linear_transpose(times, y)(v)[0])
-        hessian = Linear(*[lambda v: linear(v)[1]] * 2)
+        curvature = lambda v: linear(v)[1]
+        hessian = Linear(curvature, curvature)
     return (objective, rows), gradient, jacobian, hessian
 
 
