@@ -53,7 +53,6 @@ WORKLOADS = [
     "torch_training.py memory",
     "long_gradient.py",
     "growth.py",
-    "dispatches.py",
     "thresholds.py",
     "first_call.py",
     "multistart.py",

@@ -1,67 +1,76 @@
-"""The operations that an accelerator would launch for 1,000 stiff gradients, and how
-often the host would wait for it: at each branch, and at each test of an open-ended loop.
+"""What a GPU would launch for 1,000 stiff gradients, and where the host would wait.
 
-    python benchmarks/dispatches.py
+python benchmarks/dispatches.py [STEPPER]
 
-The program is the exported one, which holds no kernel of ours. It runs on the CPU under
-JAX's profiler. A GPU's compiler fuses differently, so the operations are an estimate.
+It compiles for an H100 without one, and prints the program's loops and branches. The host
+waits for the card at each branch, and at each test of a loop that has no fixed length.
+It needs JAX's CUDA plugin and `ptxas`.
 """
 
 import collections
-import pathlib
+import os
 import re
-import tempfile
+import sys
+import time
+from unittest import mock
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_autotune_level=0"
 
 import jax
-import numpy as np
+from jax.experimental.topologies import get_topology_desc
 from stiff import PROBLEMS, our_loss
-from timing import print_table
 
 import implicit_ad as iad
 
-MEMBERS = 1000
-COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", re.M | re.S)
-INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = .*? ([a-z-]+)\(", re.M)
-LOOP = re.compile(r" while\(.*condition=%(\S+), (.*)")
+MEMBERS, MEMORY = 1000, 84_929_347_584
+H100 = f"""
+platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
+runtime_version {{ major: 13 }} dnn_version_info {{ major: 9 minor: 7 }}
+gpu_device_info {{
+  cuda_compute_capability {{ major: 9 }} core_count: 132 fpus_per_core: 128
+  clock_rate_ghz: 1.98 device_memory_size: {MEMORY} memory_bandwidth: 3352320000000
+  l2_cache_size: 52428800 shared_memory_per_core: 233472 shared_memory_per_block: 49152
+  shared_memory_per_block_optin: 232448 threads_per_warp: 32 threads_per_block_limit: 1024
+  threads_per_core_limit: 2048 registers_per_core_limit: 65536
+  registers_per_block_limit: 65536 block_dim_limit_x: 2147483647
+  block_dim_limit_y: 65535 block_dim_limit_z: 65535
+}}"""
+COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", re.M | re.S)
+INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%\S+ = .*? ([a-z-]+)\((.*)", re.M)
 
 
-def executions(run, *inputs) -> collections.Counter:
-    """How often each instruction runs, by its name."""
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder):
-            jax.block_until_ready(run(*inputs))
-        (file,) = pathlib.Path(folder).glob("**/*.xplane.pb")
-        profile = jax.profiler.ProfileData.from_file(str(file))
-    lines = (line for plane in profile.planes for line in plane.lines)
-    return collections.Counter(event.name for line in lines for event in line.events)
-
-
-def count(stepper: type) -> dict[str, str]:
-    problem = PROBLEMS["ROBER"]
-    noise = np.random.default_rng(0).normal(0, 0.3, (MEMBERS, 3))
-    logs, loss = (
-        np.log(problem.parameters) + noise,
-        our_loss(problem, stepper, throw=False),
-    )
+def compiled(stepper: type):
+    jax.devices()  # which loads the plugin
+    (card,) = get_topology_desc("", "cuda", target_config=H100, topology="1x1x1").devices
+    place = jax.sharding.SingleDeviceSharding(card)
+    logs = jax.ShapeDtypeStruct((MEMBERS, 3), "float64", sharding=place)
+    loss = our_loss(PROBLEMS["ROBER"], stepper, throw=False)
     total = lambda logs: jax.vmap(loss, (0, None))(logs, 1e-6).sum()
-    exported = jax.export.export(jax.jit(jax.value_and_grad(total)))(logs)
-    compiled = jax.jit(exported.call).lower(logs).compile()
-    text, runs = compiled.as_text(), executions(compiled, logs)
-    parts = {name: INSTRUCTION.findall(body) for name, body in COMPUTATION.findall(text)}
-    kinds = collections.Counter()
-    for name, kind in (instruction for part in parts.values() for instruction in part):
-        kinds[kind] += runs[name]
-    open_ended = [x for x, rest in LOOP.findall(text) if "known_trip_count" not in rest]
-    tests = sum(max(runs[name] for name, _ in parts[x]) for x in open_ended)
-    reserved = compiled.memory_analysis().temp_size_in_bytes / MEMBERS
-    return {
-        "Stepper": stepper.__name__,
-        "Fused operations": f"{kinds['fusion']:,}",
-        "Waits": f"{tests + kinds['conditional']:,}",
-        "Reserved for a member": f"{reserved / 1e3:.0f} kB",
-    }
+    with mock.patch("implicit_ad._compile.memory._device_bytes", lambda: 0.75 * MEMORY):
+        return jax.jit(jax.value_and_grad(total)).lower(logs).compile()
+
+
+def show(parts: dict[str, list], name: str, label: str, depth: int = 0) -> None:
+    kinds = collections.Counter(kind for kind, _ in parts[name])
+    print(f"{'  ' * depth}{label}: {kinds['fusion']} fused, {kinds['copy']} copies")
+    for kind, rest in parts[name]:
+        if kind == "while":
+            trips = re.search(r'known_trip_count":\{"n":"(\d+)', rest)
+            label = f"Each of {trips[1]} trips" if trips else "Each trip, after a wait"
+            show(parts, re.findall(r"body=%([^\s,]+)", rest)[0], label, depth + 1)
+        if kind == "conditional":
+            for branch in re.findall(r"%([^\s,}]+)", rest.partition("computation")[2]):
+                show(parts, branch, "A branch", depth + 1)
 
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    print_table([count(iad.AutoSwitch), count(iad.Rodas5P)])
+    start = time.process_time()
+    program = compiled(getattr(iad, sys.argv[1] if sys.argv[1:] else "AutoSwitch"))
+    print(f"Compiled in {time.process_time() - start:.0f} s of CPU time.")
+    found = COMPUTATION.findall(program.as_text())
+    parts = {name: INSTRUCTION.findall(body) for _, name, body in found}
+    show(parts, next(name for entry, name, _ in found if entry), "Once")
+    reserved = program.memory_analysis().temp_size_in_bytes / MEMBERS
+    print(f"Each member reserves {reserved / 1e3:.0f} kB.")

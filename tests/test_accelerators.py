@@ -9,7 +9,7 @@ import pytest
 import scipy.linalg
 
 import implicit_ad as iad
-from implicit_ad._compile import memory
+from implicit_ad._compile import calls, memory
 from implicit_ad._compile.jaxprs import equations
 from implicit_ad._linear import dense
 from implicit_ad._linear.iterations import conjugate_residuals
@@ -87,6 +87,57 @@ def test_a_batchs_groups_are_sized_by_the_devices_memory(gigabytes, at_once, mon
     sizes = {int(x) for x in re.findall(r"tensor<(\d+)x16385xf64>", text)}
     assert (max(sizes) == 100_000) == at_once
     assert gigabytes / 32 < max(sizes) * 16385 * 8 / 2**30 <= gigabytes / 4
+
+
+def robertson(logs):
+    def field(t, y, k):
+        flows = k * jnp.stack([y[0], y[1] ** 2, y[1] * y[2]])
+        return jnp.stack([flows[2] - flows[0], flows[0] - flows[1] - flows[2], flows[1]])
+
+    options = {"solver": iad.AutoSwitch(1e-6, 1e-10), **QUIET}
+    sol = iad.odeint(field, jnp.eye(3)[0], [0, 1e5], jnp.exp(logs), **options)
+    return jnp.log(sol.value[-1, 0])
+
+
+def test_a_batch_of_stiff_gradients_waits_once_for_each_step(monkeypatch):
+    monkeypatch.setattr(memory, "_device_bytes", lambda: 60 * 2**30)
+    traced = jax.jit(jax.vmap(jax.value_and_grad(robertson))).trace(np.ones((1000, 3)))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    # The steps, those taken back, the rounds of those, and three that split steps.
+    assert text.count("stablehlo.while") == 6
+    assert "stablehlo.case" not in text and "stablehlo.if" not in text
+
+
+def bouncing(p):
+    bounce = iad.Event(
+        lambda t, y, p: y[0], reset=lambda t, y, p: y * jnp.array([1, -0.5])
+    )
+    options = {"solver": iad.Tsit5(), "events": bounce, "max_steps": 64, **QUIET}
+    fall = lambda t, y, p: jnp.stack([y[1], -p])
+    return iad.odeint(fall, jnp.array([1.0, 0]), [0, 1.2], p, **options).value[-1, 0]
+
+
+def bounced(p):
+    since = 1.2 - (2 / p) ** 0.5
+    return jnp.where(since < 0, 1 - 0.72 * p, (p / 2) ** 0.5 * since - p * since**2 / 2)
+
+
+def relaxing(p):
+    sol = iad.odeint(lambda t, y, p: 1 - p**4 * y, 0.0, [0, 1], p, **QUIET)
+    return sol.value[-1]
+
+
+@pytest.mark.parametrize(
+    ("solve", "exact", "most"),
+    [(bouncing, bounced, 4), (relaxing, lambda p: -jnp.expm1(-(p**4)) / p**4, 20)],
+    ids=["events", "stiff or not"],
+)
+def test_a_batch_with_no_branches_is_right(solve, exact, most, monkeypatch):
+    monkeypatch.setattr(calls, "lowering_target", lambda _: (("cuda",), True, False))
+    monkeypatch.setattr(calls, "has_kernels", lambda _: False)
+    p = np.linspace(1, most, 64)
+    both = lambda fn: jax.jit(jax.vmap(jax.value_and_grad(fn)))(p)
+    np.testing.assert_allclose(both(solve), both(exact), rtol=1e-6)
 
 
 def test_a_program_without_x64_has_no_float64():

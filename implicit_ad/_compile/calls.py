@@ -25,14 +25,11 @@ from .interpreter import builds_programs
 from .jaxprs import fingerprint
 from .kernels import has_kernels, lower_plainly, lower_with_kernels
 from .mapping import Levels, batch_shape, mapped
-from .memory import nbytes, refuse_unless_fits, working_bytes
+from .memory import nbytes, refuse_unless_fits, spare_bytes, working_bytes
 from .schedules import MANY, Job, Schedule, by_xla, in_kernel
 from .tracing import Traced, is_staging, trace
 from .trees import is_inexact, partial_jvp, replace
 from .unstable import ad, batching, lowering_target, mlir, primitive, with_inputs
-
-# The most that a batch keeps of what it could compute again. Fresh pages cost more.
-_SPARE_BYTES = 16 * 2**20
 
 
 def sealed(fn: Callable[[], PyTree]) -> PyTree:
@@ -76,7 +73,7 @@ def as_solve(
 
 def can_keep(tree: PyTree, members: Any) -> bool:
     each = nbytes(jax.tree.leaves(tree))
-    return not isinstance(members, int) or members == 1 or members * each <= _SPARE_BYTES
+    return not isinstance(members, int) or members == 1 or members * each <= spare_bytes()
 
 
 def unless_many(fn: Callable, for_many: Callable, *args: PyTree) -> PyTree:

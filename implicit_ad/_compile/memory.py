@@ -26,6 +26,8 @@ _CACHE_BYTES = 16 * 2**20
 # XLA may hold a loop's carry twice, and the other half is for the rest of the program.
 _DEVICE_SHARE = 1 / 4
 _UNKNOWN_DEVICE_BYTES = 2**30
+# A gradient through a loop of solves holds what each of them keeps.
+_SPARE_SHARE = 1 / 256
 _OWN_CGROUPS = pathlib.Path("/proc/self/cgroup")
 _CGROUPS = pathlib.Path("/sys/fs/cgroup")
 
@@ -46,6 +48,13 @@ def group_bytes(cpu: bool) -> int:
         return _CACHE_BYTES
     limit = _device_bytes()
     return int(_DEVICE_SHARE * limit) if limit < math.inf else _UNKNOWN_DEVICE_BYTES
+
+
+def spare_bytes() -> int:
+    """The most that a batch keeps of what it could compute again. On a CPU, fresh pages
+    cost more than that work."""
+    limit = _device_bytes()
+    return int(_SPARE_SHARE * limit) if limit < math.inf else _CACHE_BYTES
 
 
 def refuse_unless_fits(size: int, batch: int, cpu: bool) -> None:

@@ -14,6 +14,7 @@ from .. import _native as native
 from .jaxprs import equations
 from .mapping import Levels, batch_shape, grouped, looped, mapped, with_lazy_branches
 from .memory import group_bytes, working_bytes
+from .straightening import straightened
 from .unstable import Jaxpr, eval_jaxpr, pruned
 
 Function = Callable[[list], list]
@@ -121,6 +122,8 @@ def by_xla(job: Job, schedule: Schedule, inputs: Sequence, cpu: bool) -> Functio
     if cpu and schedule is Schedule.SOLVE and not _shares_work(job, inputs):
         return looped(job.member, job.levels, job.own)
     most = max(group_bytes(cpu) // working_bytes(job.jaxpr), 1)
+    if not cpu and (together := min(job.members(inputs), most)) >= MANY:
+        job = dataclasses.replace(job, jaxpr=straightened(job.jaxpr, together))
     return grouped(job.at_once(schedule).member, job.levels, job.own, most)
 
 

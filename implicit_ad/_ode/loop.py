@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._compile.calls import as_solve
+from .._compile.straightening import short_loop
 from .._compile.trees import put, rows_like, select, stop_gradient, take
 from .._compile.unstable import unvmap_any
 from .._core.display import report_end, report_fraction
@@ -362,7 +363,7 @@ class _Loop:
             j = jnp.where(wanted, j + 1, j)
             return j, due(j), ys
 
-        j, _, ys = jax.lax.while_loop(lambda c: unvmap_any(c[1]), emit, (j, due(j), ys))
+        j, _, ys = short_loop(count, lambda c: unvmap_any(c[1]), emit, (j, due(j), ys))
         return j, ys
 
     def _next(

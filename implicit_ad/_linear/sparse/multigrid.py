@@ -63,7 +63,7 @@ class Hierarchy:
             p = None if last else _prolongation(coarse)
             self._levels.append(_Coarsening(coarse, p, sweeps, symmetric))
             coarse, sweeps = None if p is None else p.T.tocsr() @ (coarse @ p), 2
-        self._inverse = None if coarse is None else _inverse(coarse.toarray())
+        self._inverse: Any = None if coarse is None else _inverse(coarse.toarray())
         self.nbytes = 12 * sum(level.entries for level in self._levels)
 
     def __call__(self, b: np.ndarray, transpose: bool) -> np.ndarray:

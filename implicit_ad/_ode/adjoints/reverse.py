@@ -20,6 +20,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from ..._compile.logs import only_rows
+from ..._compile.straightening import short_loop
 from ..._compile.trees import (
     blank,
     floats,
@@ -326,7 +327,7 @@ class ReverseSweep(Sweep):
             return owns(j), segment_bar, _Outputs(j, rows, readout_bar)
 
         more = lambda state: unvmap_any(state[0])
-        return jax.lax.while_loop(more, pull_one, (owns(outputs.j), *start))[1:]
+        return short_loop(len(ys_bar), more, pull_one, (owns(outputs.j), *start))[1:]
 
     def _judge(
         self,
@@ -448,15 +449,16 @@ def _pull_twice(
     `noise`."""
     earlier = [jnp.where(focus.locating, 0, x) for x in earlier]
 
-    def trip(_: Count, old: tuple) -> tuple:
-        inputs_bar, carry_bar, weights, reading_bar = pull(old[0])
+    def trip(old: tuple) -> tuple:
+        inputs_bar, carry_bar, weights, reading_bar = pull(old[1])
         weights = map(_above, weights, [x[None] for x in noise])
-        return [*earlier, *weights], old[2], _Bars(inputs_bar, carry_bar, reading_bar)
+        found = _Bars(inputs_bar, carry_bar, reading_bar)
+        return old[0] - 1, [*earlier, *weights], old[3], found
 
     no_weights = [rows_like(x, rows) for x in noise]
-    start = [*own, *no_weights], _zeros(bars), _zeros(bars)
     twice = unvmap_any(~focus.rehearsing)
-    _, first, last = jax.lax.fori_loop(jnp.int32(0), 1 + jnp.int32(twice), trip, start)
+    start = 1 + jnp.int32(twice), [*own, *no_weights], _zeros(bars), _zeros(bars)
+    *_, first, last = short_loop(2, lambda state: state[0] > 0, trip, start)
     return select(twice, first, last), jax.tree.map(finite_part, last)
 
 
