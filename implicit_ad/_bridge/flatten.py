@@ -2,12 +2,15 @@
 
 import copy
 import pickle
+import sys
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+_LIBRARIES = {"jax", "jaxlib", "implicit_ad", *sys.stdlib_module_names} - {"__main__"}
 
 
 class Spec(NamedTuple):
@@ -90,9 +93,37 @@ def _hashable(leaf: Any) -> bool:
     return True
 
 
+def _has_own_state(leaf: Any) -> bool:
+    """Whether it is an object of the user's that equals itself however it has changed."""
+    kind = type(leaf)
+    by_identity = kind.__hash__ is object.__hash__ and not isinstance(leaf, type)
+    library = str(kind.__module__).partition(".")[0] in _LIBRARIES
+    return by_identity and not library
+
+
+def _state(owner: Any, seen: set[int]) -> Hashable:
+    """The attributes of `owner`, and of those objects in it that have not been `seen`."""
+    own = object.__getstate__(owner)  # its dictionary, and any slots
+    leaves, treedef = jax.tree_util.tree_flatten(own)
+
+    def key(leaf: Any) -> Hashable:
+        if _has_own_state(leaf):
+            new = id(leaf) not in seen
+            seen.add(id(leaf))
+            return leaf, new and _state(leaf, seen)
+        try:
+            return _static_key(leaf)
+        except TypeError:
+            return id(leaf)
+
+    return treedef, *map(key, leaves)
+
+
 def _static_key(leaf: Any) -> tuple[Any, Any]:
     if type(leaf) is float:
         return float, leaf.hex()  # NaN must equal itself, and -0.0 must not equal 0.0
+    if _has_own_state(leaf):
+        return type(leaf), (leaf, _state(leaf, {id(leaf)}))
     if _hashable(leaf):
         return type(leaf), leaf
     try:

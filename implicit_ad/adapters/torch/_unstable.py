@@ -67,10 +67,10 @@ def is_torchs_own(func: Any) -> bool:
 
 
 def hooks_of(module: torch.nn.Module) -> list[Any]:
-    """The hooks that a call of `module` runs, but for the last global pre-hook."""
+    """The hooks that a call of `module` runs."""
     everywhere = torch.nn.modules.module
     found = forward_pre_hooks(module)
-    found += list(everywhere._global_forward_pre_hooks.values())[:-1]
+    found += list(everywhere._global_forward_pre_hooks.values())
     for kind in ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks"):
         found += getattr(module, kind).values()
         found += getattr(everywhere, f"_global{kind}").values()

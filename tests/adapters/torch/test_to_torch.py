@@ -395,3 +395,17 @@ def test_a_forked_worker_is_told_to_spawn():
     options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 60}
     with pytest.raises(RuntimeError, match="spawn"):
         list(torch.utils.data.DataLoader([torch.ones(())], collate_fn=double, **options))
+
+
+@pytest.mark.parametrize("base", [object, torch.nn.Module])
+def test_a_change_to_an_object_that_is_an_argument_is_seen(base):
+    class Settings(base):
+        scale = 1.0
+
+    outer, inner = Settings(), Settings()
+    outer.inner, outer.all = inner, [outer]
+    scaled = to_torch(lambda x, settings: x * settings.scale * settings.inner.scale)
+    for outer.scale, inner.scale in [(1.0, 1.0), (2.0, 1.0), (2.0, 3.0), (1.0, 1.0)]:
+        x = torch.ones((), requires_grad=True)
+        y = scaled(x, outer)
+        assert y == torch.autograd.grad(y, x)[0] == outer.scale * inner.scale

@@ -20,6 +20,8 @@ _lock = threading.RLock()
 # The keys and names of the counters found so far. Expecting them saves a call.
 _known: dict[str, set[Any]] = {}
 _MOST_KNOWN = 1024
+# A call during which another thread changes the state is made again, so many times.
+_RETRIES = 2
 
 
 class Stateful(Exception):
@@ -66,14 +68,19 @@ def without_effects(call: Callable[[], T], reach: Reach) -> tuple[T, list[Counte
             _Place(holder, key)
             for holder, values in snapshot.entries()
             for key in _known.get(holder.name, ())
-            if type(values.get(key)) in (int, float)
+            if type(values.get(key)) in (int, float) and holder.may_set(key)
         ]
         if expected and (found := _counting(call, snapshot, expected)):
             return found
     result, changes = snapshot.after(call)
+    for _ in range(_RETRIES):
+        if any(change.is_foreign for change in changes):
+            result, changes = Snapshot(reach.holders).after(call)
     if not changes:
         return result, []
     for change in changes:
+        if change.is_foreign:
+            raise Stateful(f"{change.described()}, or another thread keeps doing so")
         numbers = {type(change.before), type(change.after)} <= {int, float}
         if not numbers or change.before == change.after:
             raise Stateful(change.described())

@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import operator
 import random
+import threading
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -41,11 +42,13 @@ class Holder:
         name: What a message calls one of its entries, with `{}` for the key.
         read: Gives a shallow copy of what it holds.
         write: Makes it hold just that.
+        may_set: Whether the function's code shows a way to change the entry of a key.
     """
 
     name: str
     read: Callable[[], Values]
     write: Callable[[Values], None]
+    may_set: Callable[[Any], bool] = lambda _: True
 
     def update(self, entries: Values) -> None:
         """Set some entries, and remove those that are `MISSING`."""
@@ -64,6 +67,11 @@ class Change(NamedTuple):
     @property
     def name(self) -> str:
         return self.holder.name.replace("{}", str(self.key))
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether another thread is likelier to have made it than the function."""
+        return threading.active_count() > 1 and not self.holder.may_set(self.key)
 
     def described(self) -> str:
         """What the function did, to follow "it"."""
@@ -88,8 +96,15 @@ class Snapshot:
         return found
 
     def restore(self) -> None:
-        for holder, then, _ in self._changed():
-            holder.write(then)
+        """Undo every change but those that are foreign."""
+        changes = self.changes()
+        for holder, then in self._held if changes else ():
+            found = [x for x in changes if x.holder is holder]
+            if not any(x.is_foreign for x in found):
+                if found:
+                    holder.write(then)
+            elif own := {x.key: x.before for x in found if not x.is_foreign}:
+                holder.update(own)
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:

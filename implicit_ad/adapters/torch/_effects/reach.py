@@ -61,6 +61,15 @@ _ANY_ATTRIBUTE = frozenset(
         "functional_call",
     ]
 )
+# Code that has one of these may assign to attributes that it does not name.
+_ASSIGNS_ANY = """setattr delattr __setattr__ __delattr__ vars globals __dict__ exec train
+    eval to apply add_module register_buffer register_parameter _parameters _buffers
+    _modules load_state_dict append extend insert pop update cached_property"""
+_ASSIGNMENTS = {
+    f"{x}_{y}" for x in ("STORE", "DELETE") for y in ("ATTR", "GLOBAL", "DEREF")
+}
+# Code draws on a default generator by way of a `random` module, or of `scipy.stats`.
+_DRAWS = "random", "rvs"
 _GRAD_MODE = {"is_grad_enabled", "is_inference_mode_enabled", "requires_grad"}
 # Among the names in some code, the operator `is` counts as `is_`.
 _IDENTITY = {"is_", "is_not"}
@@ -85,7 +94,8 @@ class Reach:
     """
 
     def __init__(self, *roots: Any) -> None:
-        self.holders = [holders.generator(random), holders.generator(np.random)]
+        defaults = holders.generator(random), holders.generator(np.random)
+        self.holders = [*defaults]
         self.tensors: list[tuple[str, Tensor]] = []
         self.modules: list[nn.Module] = []
         self.generators: list[torch.Generator] = []
@@ -93,6 +103,8 @@ class Reach:
         self.code: list[types.CodeType] = []
         self.hidden: str | None = None
         self._names = {"forward"}
+        self._assigned: set[str] = set()
+        self._named: list[Holder] = []  # those whose keys are attributes or variables
         self._seen: dict[Any, Any] = {}
         self._keys: set[int] = set()  # the ids of what dictionaries and sets look up
         self._queue: list[tuple[str, Any]] = [("args", root) for root in roots]
@@ -104,6 +116,10 @@ class Reach:
                 if type(value) not in _ATOMS and self._is_new(id(value), value):
                     self._visit(name, value)
             self._follow_names()
+        for holder in self._named:
+            holder.may_set = self._may_assign
+        for holder in defaults:
+            holder.may_set = lambda _: not self._names.isdisjoint(_DRAWS)
 
     @property
     def reads_grad_mode(self) -> bool:
@@ -135,6 +151,9 @@ class Reach:
         for function in self.empty_caches:
             function.cache_clear()
 
+    def _may_assign(self, name: str) -> bool:
+        return name in self._assigned or not self._names.isdisjoint(_ASSIGNS_ANY.split())
+
     def _is_new(self, key: Any, owner: Any) -> bool:
         new = key not in self._seen
         self._seen[key] = owner  # which keeps its id from passing to another
@@ -157,6 +176,7 @@ class Reach:
         elif isinstance(x, types.FunctionType):
             self._function(x)
         elif isinstance(x, types.ModuleType):
+            self._names.add(x.__name__.rpartition(".")[2])
             if _is_users(x.__name__):
                 self._namespaces.append(vars(x))
         elif isinstance(x, type):
@@ -169,7 +189,8 @@ class Reach:
         elif isinstance(x, random.SystemRandom | queue.SimpleQueue):
             self.hidden = name
         elif isinstance(x, contextvars.ContextVar):
-            self._hold(holders.context_variable(name, x))
+            self.holders.append(holder := holders.context_variable(name, x))
+            self._offer(holder.read(), False)
         elif isinstance(
             x, random.Random | np.random.RandomState | np.random.BitGenerator
         ):
@@ -224,6 +245,7 @@ class Reach:
         self.code.append(code)
         names = _names_in(code)
         self._names |= names.attributes
+        self._assigned |= names.assigned
         self._variables(fn.__globals__, names.variables)
         self._queue += [(name, sys.modules.get(name)) for name in names.imports]
         self._queue += (fn.__kwdefaults__ or {}).items()
@@ -269,14 +291,12 @@ class Reach:
         name, by_name = f"`{kind.__name__}.{{}}`", _has_only_users_code(kind)
         own = holders.mapping(name, entries)
         hooks = [x for x in forward_pre_hooks(module) if is_reparametrisation(x)]
-        self.holders.append(
-            holders.without(own, [x.name for x in hooks]) if hooks else own
-        )
+        self._hold_named(holders.without(own, [x.name for x in hooks]) if hooks else own)
         found = {k: x for k, x in entries.items() if k not in _MODULES_OWN}
         for members in members_of(module):
             found.update(members.items())
             if isinstance(members, dict):  # TorchScript's are not
-                self.holders.append(holders.mapping(name, members))
+                self._hold_named(holders.mapping(name, members))
         for hook in hooks:
             found.pop(hook.name, None)
         self._queue.append((kind.__name__, kind))
@@ -284,8 +304,12 @@ class Reach:
         self._offer(found, by_name and not hooks)
 
     def _hold(self, holder: Holder, by_name: bool = False) -> None:
-        self.holders.append(holder)
+        self._hold_named(holder)
         self._offer(holder.read(), by_name)
+
+    def _hold_named(self, holder: Holder) -> None:
+        self.holders.append(holder)
+        self._named.append(holder)
 
     def _offer(self, found: dict[str, Any], by_name: bool) -> None:
         if by_name:
@@ -303,6 +327,7 @@ class _Names(NamedTuple):
     attributes: frozenset[str]  # and any strings, which `getattr` may be given
     variables: frozenset[str]
     imports: frozenset[str]
+    assigned: frozenset[str]  # attributes and variables
 
 
 @functools.lru_cache(maxsize=1024)
@@ -321,6 +346,7 @@ def _names_in(code: types.CodeType) -> _Names:
         # all of its own state.
         frozenset(filter(str.isidentifier, variables)),
         frozenset(x.argval for x in instructions if x.opname == "IMPORT_NAME"),
+        frozenset(x.argval for x in instructions if x.opname in _ASSIGNMENTS),
     )
     inner = [_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType)]
     return _Names(*(frozenset().union(*sets) for sets in zip(own, *inner, strict=True)))

@@ -105,7 +105,9 @@ def refusing_hooks(refuse: Callable[[str], BaseException]) -> RemovableHandle:
 
     def before_module(module: torch.nn.Module, _: Any) -> None:
         hooks = hooks_of(module) if threading.get_ident() == thread else []
-        if not all(map(is_reparametrisation, hooks)):
+        # Each thread that is recording has a hook like this one.
+        ours = lambda hook: getattr(hook, "__code__", None) is before_module.__code__
+        if not all(is_reparametrisation(hook) or ours(hook) for hook in hooks):
             raise refuse(f"calls a {type(module).__name__} that has hooks")
 
     return torch.nn.modules.module.register_module_forward_pre_hook(before_module)
