@@ -29,8 +29,8 @@ _MAX_EQUATIONS = 4000
 # More trips that may not be needed would take longer to launch than a wait does.
 _MAX_TRIPS = 2
 # These wait, call a library or the host, or hold code of their own.
-_OPAQUE = """while cond dot_general conv_general_dilated fft sort lu cholesky qr svd eig eigh
-    triangular_solve tridiagonal_solve pure_callback ffi_call"""
+_OPAQUE = """while cond dot_general conv_general_dilated fft sort lu cholesky qr svd
+    eig eigh triangular_solve tridiagonal_solve pure_callback ffi_call"""
 _OURS = "implicit_ad_"
 _PLAIN = "at_most", "call", "formulas", "only_rows"
 
@@ -43,7 +43,7 @@ def short_loop(trips: int, more: Callable, body: Callable, start: PyTree) -> PyT
 
 _same = lambda flag, trips: flag
 _batch = lambda flags, axes, trips: (_at_most_p.bind(*flags, trips=trips), axes[0])
-_at_most_p = primitive("at_most", _same, _same, None, None, _batch, many=False)
+_at_most_p: Any = primitive("at_most", _same, _same, None, None, _batch, many=False)
 
 
 @native.reader(_at_most_p.name)

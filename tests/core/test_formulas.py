@@ -92,6 +92,11 @@ def test_an_array_that_is_cut_up_and_joined_keeps_its_order(order, width):
     assert (names == {"jit", "sin"}) == (order == range(16))
 
 
+def test_a_literal_zero_does_not_hide_a_nan():
+    fn = gathered(lambda x: arithmetic(x).at[0].set(0 * jnp.log(x[0] - 1)))
+    assert np.isnan(fn(POINTS[0])[0]) and fn(POINTS[1])[0] == 0
+
+
 def test_the_branch_that_is_not_taken_leaves_no_nan_in_a_tangent():
     fn = gathered(
         lambda x: arithmetic(x).at[0].set(jnp.where(x[2] > 0, jnp.log(x[2]), 0))

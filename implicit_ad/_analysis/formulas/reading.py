@@ -185,6 +185,9 @@ class _Reader:
             place = _whole_power(f, xs[0], eqn.params["y"])
         elif name == "square":
             place = f("mul", *xs, *xs)
+        elif name == "mul" and f.zero in xs:
+            # It has no slope, but is NaN unless the other factor is finite.
+            place = f("stop_gradient", f("sub", max(xs), max(xs)))
         elif name == "not":
             place = f("eq", *xs, f.zero)
         elif name == "convert_element_type":
