@@ -14,6 +14,7 @@ from jaxtyping import Array, Inexact, PyTree
 from .._analysis.rounding import rounding_error
 from .._compile.devices import with_plain_arrays
 from .._compile.jaxprs import equations
+from .._compile.mapping import grouped
 from .._core.layout import Layout
 from .._core.samples import Samples
 from .._core.vectors import Flag, Vector, matmul, noise
@@ -222,7 +223,12 @@ def map_products(matvec: Callable, vectors: Inexact[Array, "k n"]) -> Array:
     if len(vectors) > _ALWAYS_AT_ONCE:
         each = _entries(matvec, vectors[:3]) - _entries(matvec, vectors[:2])
         if each * len(vectors) > _MAX_ENTRIES:
-            return jax.lax.map(matvec, vectors, batch_size=max(1, _MAX_ENTRIES // each))
+            most = max(1, _MAX_ENTRIES // each)
+            pieces = grouped(
+                lambda xs: jax.tree.leaves(matvec(*xs)), ((True,),), [0], most
+            )
+            structure = jax.tree.structure(jax.eval_shape(matvec, vectors[0]))
+            return jax.tree.unflatten(structure, pieces([vectors]))
     return jax.vmap(matvec)(vectors)
 
 

@@ -12,6 +12,7 @@ import scipy.sparse.linalg
 from jax.experimental.sparse import BCOO, BCSR
 
 import implicit_ad as iad
+from implicit_ad._linear import backend as backend_module
 from implicit_ad._linear.backend import Operator
 from implicit_ad._linear.sparse import factorisations, pattern
 from implicit_ad._linear.sparse.store import Store, keeper, store
@@ -63,6 +64,16 @@ def structured():
 def test_solves_with_a_matrix_and_its_transpose(name):
     matrix = structured()[name]
     assert_solves(both_solves(iad.SparseLU(matrix), len(matrix)), matrix, 1e-9)
+
+
+def test_products_go_in_pieces_of_any_count(monkeypatch):
+    monkeypatch.setattr(backend_module, "_MAX_ENTRIES", 1)
+    vectors = jnp.arange(1.0, 3 * 301 + 1).reshape(301, 3)
+    inner = lambda v: jax.jvp(
+        jax.vmap(jnp.cumsum), (jnp.ones((2, 3)),), (jnp.stack([v, v]),)
+    )
+    found = backend_module.map_products(lambda v: inner(v)[1][0], vectors)
+    np.testing.assert_array_equal(found, np.cumsum(vectors, axis=1))
 
 
 def test_a_long_row_takes_one_product():
@@ -286,6 +297,15 @@ def assembled(y):
     return jax.lax.fori_loop(0, 18, element, y)
 
 
+def coupled_root(b):
+    return iad.root_find(lambda x, b: x + x.sum() ** 3 - b, b, b).value
+
+
+def swing(start):
+    field = lambda t, x, _: jnp.stack([x[1], -jnp.sin(x[0])])
+    return iad.odeint(field, start, [0.0, 1.0], solver=iad.Tsit5()).value[-1]
+
+
 def sweeps(y):
     return jax.lax.scan(lambda u, _: (u + jnp.roll(u, 1) ** 2, None), y, length=3)[0]
 
@@ -317,6 +337,8 @@ FUNCTIONS = {
     "scalars": lambda y: jnp.stack([y[i] * y[5 * i % 36] for i in range(36)]),
     "transposed": lambda y: jnp.tile(y.reshape(4, 9).T.ravel()[:18], 2),
     "constraint": lambda y: jnp.append(y[1:] * y[:-1], y.sum()),
+    "inner roots": lambda y: jax.vmap(coupled_root)(y.reshape(12, 3)).ravel(),
+    "shooting": lambda y: jnp.roll(y, 2) - jax.vmap(swing)(y.reshape(18, 2)).ravel(),
 }
 
 

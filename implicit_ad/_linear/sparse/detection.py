@@ -18,6 +18,7 @@ from scipy import sparse
 
 from ..._analysis.formulas.call import formulas_p
 from ..._compile.jaxprs import as_function, has_code, interpret
+from ..._compile.mapping import Levels
 from ..._compile.tracing import Program, trace
 from ..._compile.trees import is_inexact, is_key, is_tracer
 from ..._compile.unstable import eval_context, eval_jaxpr, partial_eval, sparse_definition
@@ -155,7 +156,11 @@ def _equation(eqn: Any, inputs: list, limit: Limit) -> list[_Value]:
         branches = [_run(branch, inputs[1:], limit) for branch in eqn.params["branches"]]
         return [_union(list(results)) for results in zip(*branches, strict=True)]
     if eqn.primitive is formulas_p:
-        return _through_formulas(eqn, inputs)
+        return _through_formulas(eqn, inputs, limit)
+    if (levels := _levels(eqn)) is not None:
+        return _within_members(eqn, inputs, levels, limit)
+    if name == "custom_linear_solve":
+        return _through_solve(eqn, inputs, limit)
     shapes, out = [v.aval.shape for v in eqn.invars], eqn.outvars[0].aval.shape
     # Float32 holds the numbers of this many entries exactly.
     Limit(min(limit.entries, 2**24)).check(max(map(math.prod, [*shapes, out])))
@@ -191,10 +196,10 @@ def _deferred(eqn: Any, inputs: list) -> list[_Value]:
     return [functools.partial(output, i) for i in range(len(eqn.outvars))]
 
 
-def _through_formulas(eqn: Any, inputs: list) -> list[_Value]:
+def _through_formulas(eqn: Any, inputs: list, limit: Limit) -> list[_Value]:
     call, width = eqn.params["call"], next(filter(sparse.issparse, inputs)).shape[1]
-    if call.batched[0]:
-        raise Undetectable("it maps scalar formulas over a batch")
+    if call.levels:
+        return _within_members(eqn, inputs, call.levels, limit)
     nothing = lambda v: sparse.csr_array((v.aval.size, width), dtype=bool)
     pairs = zip(inputs, eqn.invars, strict=True)
     rows = sparse.vstack([x if sparse.issparse(x) else nothing(v) for x, v in pairs])
@@ -203,6 +208,40 @@ def _through_formulas(eqn: Any, inputs: list) -> list[_Value]:
     reach = sparse.csr_array(reads, (len(call.graph.outputs), call.count)) @ rows.tocsr()
     ends = np.cumsum([0, *(v.aval.size for v in eqn.outvars)])
     return [reach[a:b] for a, b in itertools.pairwise(ends)]
+
+
+def _levels(eqn: Any) -> Levels | None:
+    """Those of an inner solve or its derivative, whose members are independent."""
+    if eqn.primitive.name == "implicit_ad_derivative":
+        return tuple(zip(*(x.batched for x in eqn.params["form"].roles), strict=True))
+    return eqn.params["levels"] if eqn.primitive.name == "implicit_ad_call" else None
+
+
+def _within_members(eqn: Any, inputs: list, levels: Levels, limit: Limit) -> list[_Value]:
+    """Each result of a member of a batch may depend on all of that member's inputs."""
+    batch = eqn.outvars[0].aval.shape[: len(levels)]
+
+    def of_members(i: int) -> sparse.csr_array:
+        members = _numbers([n if x[i] else 1 for n, x in zip(batch, levels, strict=True)])
+        each = inputs[i].shape[0] // members.size
+        joined = _collect(inputs[i], np.repeat(members, each), members.size)
+        return _rows(joined, np.broadcast_to(members, batch), limit)
+
+    reach = _union([of_members(i) for i, x in enumerate(inputs) if sparse.issparse(x)])
+    entries = lambda v: np.repeat(_numbers(batch), v.aval.size // math.prod(batch))
+    return [_rows(reach, entries(v), limit) for v in eqn.outvars]
+
+
+def _through_solve(eqn: Any, inputs: list, limit: Limit) -> list[_Value]:
+    """An inverse couples the unknowns that its matrix connects by any path."""
+    *known, b = inputs
+    if len(eqn.outvars) > 1 or any(map(sparse.issparse, known)):
+        raise Undetectable("it solves a linear system that is not one array")
+    identity = sparse.eye_array(b.shape[0], dtype=bool, format="csr")
+    own = known[: eqn.params["const_lengths"].matvec]
+    (matrix,) = _run(eqn.params["jaxprs"].matvec, [*own, identity], limit)
+    count, parts = sparse.csgraph.connected_components(_union([matrix, identity]))
+    return [_rows(_collect(b, parts + 1, count), parts + 1, limit)]
 
 
 def _summed(eqn: Any, inputs: list, i: int, limit: Limit) -> _Value:
