@@ -207,3 +207,9 @@ def test_scipy_may_do_a_bounded_fit():
     np.testing.assert_allclose(
         jax.jvp(solve, (2.0,), (1.0,)), [[0.5, 1], [0.5, 0]], atol=1e-6
     )
+
+
+def test_a_large_minimum_whose_unknowns_span_many_decades():
+    counts = 10 ** np.random.default_rng(0).uniform(-3, 3, 1000)
+    sol = iad.minimise(lambda y, k: jnp.sum(y - k * jnp.log(y)), np.ones(1000), counts)
+    np.testing.assert_allclose(sol.value, counts, rtol=1e-9)

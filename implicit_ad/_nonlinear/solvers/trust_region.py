@@ -83,7 +83,7 @@ class TrustRegion(Driven):
             poor = ~at_start & ~at.fresh & (at.merit < jnp.inf)
             mending = mendable & poor & ~state.mending
             at = at._replace(model=select(mending, mended, at.model))
-        if at.model is not None:
+        if at.model is not None or problem.backend.direct:
             shrink = jnp.maximum(jnp.fmin(jnp.abs(at.y / last.y), 1), _MIN_SHRINK)
             unit = jnp.where(stepped, jnp.maximum(shrink * unit, jnp.abs(at.y)), unit)
         radius = jnp.where(at_start | mending, last.radius, radius)
