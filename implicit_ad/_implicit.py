@@ -18,9 +18,9 @@ from ._compile.trees import partial_jvp, stop_gradient, without_zeros
 from ._core.failure import OnFailure, raise_on
 from ._core.layout import Layout, as_arrays
 from ._core.masking import differentiate_if
+from ._core.modes import with_forward_mode, with_reverse_mode
 from ._core.results import Code, first_failure
-from ._core.reverse_rules import with_forward_mode
-from ._core.vectors import Count, Flag, Vector, everywhere
+from ._core.vectors import Count, Flag, Vector, everywhere, maxima
 from ._linear.backend import (
     Backend,
     Factors,
@@ -135,12 +135,14 @@ class Rule(eqx.Module):
     Attributes:
         evidence: What the solve has found out about its root, if anything.
         linearise: `linearise(y)` is the Jacobian, if it has a better form than JAX's.
+        hessian: The Jacobian is one, so its entries have the squares of the user's units.
     """
 
     backend: Backend
     on_failure: OnFailure = eqx.field(static=True)
     evidence: Evidence | None = None
     linearise: Callable | None = None
+    hessian: bool = eqx.field(static=True, default=False)
 
 
 @functools.partial(fixed_custom_jvp, nondiff_argnums=(0,))
@@ -151,29 +153,27 @@ def root_of(rule: Rule, y: Vector, fn: Traced) -> Vector:
 
 @functools.partial(root_of.defjvp, symbolic_zeros=True)
 def _root_jvp(rule: Rule, primals: tuple, tangents: tuple) -> tuple[Vector, Vector]:
-    fn, backend = primals[1], rule.backend
+    fn, backend = with_reverse_mode(primals[1]), rule.backend
     # Through `root_of` again, so that higher derivatives see how the root moves.
     y = root_of(rule, *primals)
     consts_dot = without_zeros(tangents[1].consts)
     if all(t is None for t in consts_dot):
         return y, jnp.zeros_like(y)
-    change = lambda: partial_jvp(lambda c: fn.with_consts(c)(y), fn.consts, consts_dot)[1]
+    change = lambda dot: partial_jvp(lambda c: fn.with_consts(c)(y), fn.consts, dot)[1]
     frozen = stop_gradient((fn, y))
     if backend.stepper:
         factors = backend.factorise(Operator.jacobian(*frozen)[1])
         matvec = Operator.jacobian(fn, y)[1].matvec
-        return y, linear_solve(backend, factors, matvec, -change())
+        return y, linear_solve(backend, factors, matvec, -change(consts_dot))
 
-    def tested() -> Callable:
+    attempt: Callable
+    if backend.checked:
         known, own = rule.evidence, rule.linearise
-        prepare = lambda: AtRoot.of(backend, frozen[0], frozen[1], known, own)
-        return functools.partial(one_kernel(prepare).solve, backend)
-
-    def approximate() -> Callable:
+        at = one_kernel(lambda: AtRoot.of(backend, frozen[0], frozen[1], known, own))
+        attempt = functools.partial(at.solve, backend)
+    else:
         factors = backend.factorise(Operator.jacobian(*frozen)[1])
-        return functools.partial(_untested, backend, factors)
-
-    attempt = tested() if backend.checked else approximate()
+        attempt = functools.partial(_untested, backend, factors)
 
     def solve(matvec: Matvec, b: Vector, transpose: bool) -> Vector:
         x, code = one_kernel(lambda: attempt(matvec, b, transpose))
@@ -183,8 +183,18 @@ def _root_jvp(rule: Rule, primals: tuple, tangents: tuple) -> tuple[Vector, Vect
         unused = transpose and everywhere(b == 0)
         return jnp.where(unused, 0, jnp.where(code == Code.success, x, jnp.nan))
 
-    matvec = sealed(lambda: Operator.jacobian(fn, y)[1].matvec)
-    return y, differentiable_solve(solve, matvec, sealed(lambda: -change()))
+    def tangent(dot: list) -> Vector:
+        matvec = sealed(lambda: Operator.jacobian(fn, y)[1].matvec)
+        return differentiable_solve(solve, matvec, sealed(lambda: -change(dot)))
+
+    if not (rule.hessian and backend.checked and y.dtype == jnp.float32):
+        return y, tangent(consts_dot)
+    # A cotangent is divided by the Hessian on its way, and could underflow unseen. A
+    # power of two near the root of its size shares that fall equally with the tangents.
+    exponent = jnp.frexp(jnp.maximum(maxima(at.rows)[0], 1))[1]
+    scale = jnp.ldexp(jnp.ones((), y.dtype), exponent // 2)
+    scaled = jax.tree.map(lambda t: (t / scale).astype(t.dtype), consts_dot)
+    return y, scale * tangent(scaled)
 
 
 def _untested(

@@ -15,8 +15,8 @@ from .._compile.tracing import Traced, trace
 from .._core.failure import OnFailure
 from .._core.layout import Layout, as_arrays, promote
 from .._core.mistakes import calling
+from .._core.modes import with_every_mode
 from .._core.results import Code, Result
-from .._core.reverse_rules import with_forward_mode
 from .._core.solution import Label, Solution
 from .._core.tolerance import Tolerance
 from .._core.vectors import Scalar, Vector
@@ -41,7 +41,7 @@ def promoted(field: Callable, t: Scalar, y: PyTree, args: PyTree, name: str) -> 
 def traced(fn: Callable, params: PyTree, *inputs: Array) -> Traced:
     # An inner solve that fails at a trial step must only reject that step.
     with quiet(True):
-        return with_formulas(with_forward_mode(trace(fn, params, *inputs).pinned()))
+        return with_formulas(with_every_mode(trace(fn, params, *inputs).pinned()))
 
 
 def trace_field(

@@ -32,8 +32,9 @@ class Code(enum.IntEnum):
 
     success = "The solve succeeded."
     nonfinite_start = (
-        "The initial guess `y0`, or `fn` there, is not finite (NaN or infinite). Check "
-        "`y0`, `args` and any solve inside `fn`, and start inside the domain of `fn`."
+        "The initial guess `y0`, or `fn` or its slope there, is not finite (NaN or "
+        "infinite). Check `y0`, `args` and any solve inside `fn`, and start inside the "
+        "domain of `fn`."
     )
     max_steps = (
         "The solver did not converge within `max_steps` steps. Try a better `y0`, more "
@@ -190,8 +191,9 @@ class Code(enum.IntEnum):
         "`equalities = 0` and `inequalities <= 0`, or try another `y0`."
     )
     unbounded = (
-        "The objective is unbounded: it keeps falling as the unknowns grow, and no "
-        "constraint stops them. Add a bound, or check the signs of `inequalities <= 0`."
+        "The problem is unbounded: the objective keeps falling as the unknowns grow, and "
+        "no constraint stops them. Add a bound, or check the signs of "
+        "`inequalities <= 0`."
     )
     nonfinite_constraint = (
         "A constraint is not finite (NaN or infinite) at the initial guess `y0`. Check "

@@ -209,7 +209,8 @@ def _implicit(problem: Problem, y: Vector, backend: Backend, run: Run) -> Vector
     linearise = problem.linearise_for_rule if backend.dense else None
     on_failure = OnFailure.RAISE if run.throw else OnFailure.FLAG
     residual = trace(lambda problem, y: problem.residual(y), problem, y)
-    return root_of(Rule(backend, on_failure, run._evidence, linearise), y, residual)
+    rule = Rule(backend, on_failure, run._evidence, linearise, problem.is_gradient)
+    return root_of(rule, y, residual)
 
 
 @eqx.filter_jit

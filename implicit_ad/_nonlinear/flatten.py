@@ -14,7 +14,7 @@ from .._compile.tracing import Traced, trace
 from .._compile.trees import is_tracer
 from .._core.layout import Layout, as_arrays, promote
 from .._core.mistakes import calling
-from .._core.reverse_rules import with_forward_mode
+from .._core.modes import with_forward_mode
 from .._core.vectors import Scalar, Vector
 from .._implicit import square_residual
 from .complementarity import Complementarity

@@ -36,6 +36,7 @@ class Problem(eqx.Module):
     layout: Layout = eqx.field(static=True)
     unrolled: bool = eqx.field(static=True, default=False)
     minimises: ClassVar[bool] = False
+    is_gradient: ClassVar[bool] = False
     name: ClassVar[str] = "root_find"
 
     def residual(self, y: Vector) -> Vector:
@@ -89,7 +90,7 @@ class Minimum(Problem):
     """
 
     held: Held | None = None
-    minimises = True
+    minimises = is_gradient = True
     name = "minimise"
 
     def merit(self, y: Vector) -> Scalar:

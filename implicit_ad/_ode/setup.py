@@ -21,8 +21,8 @@ from .._compile.trees import weakly
 from .._compile.unstable import eval_jaxpr
 from .._core.layout import Layout, as_arrays, promote
 from .._core.mistakes import calling, wrong_kind
+from .._core.modes import with_every_mode
 from .._core.results import Code, first_failure
-from .._core.reverse_rules import with_forward_mode
 from .._core.tolerance import Tolerance
 from .._core.vectors import Scalar, Vector
 from .._linear.backend import System
@@ -210,7 +210,7 @@ class Setup:
 
         with quiet(True), calling(fn, "save", "t", "y", "args"):
             traced = trace(flat, (fn, self.args), self.t0, self.y0)
-        return Save(with_formulas(with_forward_mode(traced.pinned())), layouts[0])
+        return Save(with_formulas(with_every_mode(traced.pinned())), layouts[0])
 
     def events(self, events: Event | Sequence[Event]) -> tuple[FlatEvent, ...]:
         events = (events,) if isinstance(events, Event) else tuple(events or ())
@@ -235,7 +235,7 @@ class Setup:
         reset = event.reset and _trace_state(
             event.reset, "reset", self.args, self.layout, self.t0
         )
-        fn = with_forward_mode(traced.pinned())
+        fn = with_every_mode(traced.pinned())
         return FlatEvent(fn, reset, event.direction, event.record, _may_jump(fn))
 
 
@@ -293,7 +293,7 @@ def _trace_state(
 def trace_with(fn: Callable, params: PyTree, last: Sequence, *inputs: Array) -> Traced:
     """`fn(params, *last, *inputs)` as a field, whose constants end with `last`."""
     traced = trace(fn, params, *last, *inputs).pinned()
-    return with_formulas(with_forward_mode(traced.with_consts([*traced.consts, *last])))
+    return with_formulas(with_every_mode(traced.with_consts([*traced.consts, *last])))
 
 
 def as_written(fn: Traced, t: Scalar, y: Vector) -> Array:

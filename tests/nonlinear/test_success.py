@@ -347,3 +347,23 @@ def test_a_loose_tolerance_finds_no_pole_among_many_saturating_equations():
     for rtol in (0.1, 0.05, 0.02):
         sol = solve(rtol)
         assert sol.ok and np.abs(sol.value - exact).max() < rtol
+
+
+@pytest.mark.parametrize("kind", [iad.least_squares, iad.minimise])
+def test_a_float32_gradient_does_not_depend_on_the_units(kind):
+    times = np.linspace(0, 4, 20, dtype=np.float32)
+    design = np.stack([np.ones(20), times], axis=1)
+
+    def squared_slope(tilt, height, duration):
+        def misfit(y, tilt):
+            return y[0] + y[1] * (times * height / duration) - height * (1 + tilt * times)
+
+        fn = (
+            misfit if kind is iad.least_squares else lambda *xs: jnp.sum(misfit(*xs) ** 2)
+        )
+        return kind(fn, jnp.stack([2 * height, duration]), tilt).value[1] ** 2
+
+    gradient, slope = jax.jit(jax.grad(squared_slope)), np.linalg.pinv(design)[1] @ times
+    for height, duration in np.float32([(1, 1), (1e6, 2e-9), (1e-9, 1e3)]):
+        found = gradient(np.float32(0.5), height, duration) / duration**2
+        np.testing.assert_allclose(found, slope**2, rtol=1e-4)

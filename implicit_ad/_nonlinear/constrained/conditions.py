@@ -25,6 +25,7 @@ class Conditions(Problem):
     binding: Mask | None = None
     smoothing: Scalar | None = None
     exact: Vector | None = None
+    is_gradient = True
 
     def held(self) -> Held | None:
         program: Any = self.program

@@ -19,7 +19,7 @@ from ..._compile.context import quiet
 from ..._compile.tracing import Traced, trace
 from ..._core.layout import Layout, as_arrays
 from ..._core.mistakes import calling, wrong_kind
-from ..._core.reverse_rules import with_forward_mode
+from ..._core.modes import with_every_mode
 from ..._core.solution import Multipliers
 from ..._core.vectors import Mask, Scalar, Vector, dot
 from ..problem import Fit, Minimum, value_and_gradient
@@ -112,7 +112,7 @@ class Program(eqx.Module):
 
         # An inner solve that fails at a trial point must only reject that point.
         with quiet(True):
-            traced = with_forward_mode(trace(general, (functions, args), y).pinned())
+            traced = with_every_mode(trace(general, (functions, args), y).pinned())
         linear = degree(traced) <= 1
         quadratic = linear and degree(problem.fn) <= (
             1 if isinstance(problem, Fit) else 2

@@ -19,7 +19,7 @@ from ..._analysis.switches.kinds import NORM
 from ..._analysis.switches.spelling import bodies
 from ..._compile.jaxprs import as_function, interpret, scan_counts, sliced
 from ..._compile.tracing import Program, Traced, trace
-from ..._core.reverse_rules import with_forward_mode
+from ..._core.modes import with_every_mode
 from ..._core.vectors import Flag, Scalar, Vector
 from ..norms import LARGE
 from .search import Values
@@ -118,7 +118,7 @@ def _staged(fn: Callable, inputs: tuple, silent: bool = False) -> Any:
     if silent:
         old = traced.program
         traced = Traced(Program(sliced(old.jaxpr), old.shape, old.rest), traced.consts)
-    return with_formulas(with_forward_mode(traced))()  # type: ignore[call-arg]
+    return with_formulas(with_every_mode(traced))()  # type: ignore[call-arg]
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -13,7 +13,7 @@ from ..._compile.jaxprs import sliced
 from ..._compile.tracing import Traced, trace
 from ..._core.layout import Layout, as_arrays, promote
 from ..._core.mistakes import calling
-from ..._core.reverse_rules import with_forward_mode
+from ..._core.modes import with_every_mode
 from ..._core.vectors import Scalar, Vector
 from ..._linear.backend import System
 from ..._linear.sparse.detection import Limit, Undetectable, detector_for
@@ -57,7 +57,7 @@ class Noise(eqx.Module):
 
         with quiet(True), calling(diffusion, "diffusion", "t", "y", "args"):
             traced = trace(flat, (diffusion, setup.args), setup.t0, setup.y0)
-            fn = with_formulas(with_forward_mode(traced.pinned()))
+            fn = with_formulas(with_every_mode(traced.pinned()))
         if kind == "diagonal":
             return cls(fn, kind, layout.size, _is_diagonal(fn, setup))
         size = fn.program.shape.size // layout.size
