@@ -21,6 +21,11 @@ _MAX_ENTRYWISE = MAX_DENSE
 ZERO = 1e-15
 # A solution of lower multiplicity than this lies within as many Newton corrections.
 REACH = 16
+# Newton's method halves the error of such a solution within as many steps. An attempt
+# that has gained nothing in that time is given up.
+PATIENCE = REACH
+# Each step leaves at most this much of the error, at a multiplicity of up to ten.
+MIN_RATE = 0.9
 
 
 class Error(eqx.Module):

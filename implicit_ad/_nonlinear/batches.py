@@ -23,12 +23,10 @@ from .._linear.conditioning import (
     sample_rounding,
 )
 from .._linear.regularity import MAX_CHANGE, NOISE_WEIGHT, Evidence
+from .accuracy import PATIENCE
 from .driver import Outcome, Stats
 from .problem import Problem
 from .searches import armijo
-
-# Every member waits for the slowest, so a slow one is left to the loop.
-_MAX_TRIALS = 16
 
 
 class _State(NamedTuple):
@@ -44,7 +42,8 @@ class _State(NamedTuple):
 def plain_newton(problem: Problem, y0: Vector, max_steps: int) -> tuple[Outcome, Flag]:
     """The outcome, and whether it is settled."""
     backend, accuracy = problem.backend, problem.accuracy
-    going = lambda state: ~state.settled & (state.trials < min(_MAX_TRIALS, max_steps))
+    # Every member waits for the slowest, so a slow one is left to the loop.
+    going = lambda state: ~state.settled & (state.trials < min(PATIENCE, max_steps))
 
     def trial(state: _State) -> _State:
         here, jacobian = Operator.jacobian(problem.residual, state.y)

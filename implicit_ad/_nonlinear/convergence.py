@@ -8,11 +8,10 @@ import jax.numpy as jnp
 from .._compile.trees import select
 from .._core.vectors import Count, Flag, Scalar, Vector
 from .._linear.backend import ROUGH
+from .accuracy import MIN_RATE
 from .evaluation import Evaluation
 from .problem import Problem
 
-# Newton's method cuts the error by more than this at a root of multiplicity below ten.
-_MIN_RATE = 0.9
 # The relative residual of an iterative solve whose result estimates an error. After
 # another solver's steps in float32, the rest of a residual this small is rounding.
 _ESTIMATE_RTOL = 1e-3
@@ -68,7 +67,7 @@ class Convergence(eqx.Module):
         converged = ((at.fresh & tight) | trusts) & (at.error.stop <= 1)
         converged |= at.fresh & (at.residual_norm == 0)
         counts, watched = heard & (at.fresh | claim), claim | (at.error.noise <= 1)
-        improved = at.error.relative < _MIN_RATE * self.lowest
+        improved = at.error.relative < MIN_RATE * self.lowest
         if problem.minimises:
             # A step that plainly lowered the objective is no noise, however short it was.
             noise = problem.accuracy.objective_noise * jnp.abs(at.merit)

@@ -10,14 +10,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from ..._core.vectors import Flag, Mask, Scalar, Vector, maxima, nonzero_or_one
+from ..accuracy import MIN_RATE
 from .barrier import Barrier, Point
 from .expansion import Expansion
 from .newton import ROUNDING, Units
 
 # An unknown is taken for zero below this fraction of its size.
 _ZERO = 1e-3
-# Newton's method cuts the error by more than this at a root of multiplicity below ten.
-_MIN_RATE = 0.9
 
 
 class Progress(NamedTuple):
@@ -96,7 +95,7 @@ def assess(
     error, length, backward, left, force = maxima(
         *relative, sizes * residual, sizes * forces
     )
-    stagnant = error > _MIN_RATE * last
+    stagnant = error > MIN_RATE * last
     # Beside a pole the correction is small though the equations are far from holding.
     balanced = left <= noise * jnp.maximum(force, barrier.units.objective)
     located = ((error <= 1) | (stagnant & (length <= noise))) & balanced
@@ -106,7 +105,7 @@ def assess(
     ).all()
     consistent = (after == active) & (~active | (jnp.abs(ahead) <= room))
     binding = program.equal | (active & (shares > rounding))
-    gaining = (last > 1) & (error <= (1 + _MIN_RATE) / 2 * last)
+    gaining = (last > 1) & (error <= (1 + MIN_RATE) / 2 * last)
     return Progress(consistent.all() & (located | holds), after, binding, error, gaining)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from ..._compile.trees import select, when
 from ..._core.results import Code, first_failure
 from ..._core.vectors import Count, Flag, Scalar, Vector, irregular, length, maxima
+from ..accuracy import MIN_RATE, PATIENCE
 from ..descents import steihaug
 from ..evaluation import Evaluation, Move, Request, Turn
 from ..problem import Problem
@@ -19,10 +20,6 @@ from .stepping import Driven
 # Up to this size a factorisation costs little more than a step with an old one. A larger
 # one serves further steps while each cuts the correction to this fraction.
 _SMALL, _REUSE_RATE = 16, 0.5
-# A linear solve that fell short is good enough if its step gains at least this.
-_UNSOLVED_RATE = 0.9
-# An attempt ends after this many steps that fail to halve its residual.
-_PATIENCE = 16
 
 
 class _Descent(enum.IntEnum):
@@ -89,9 +86,10 @@ class _LineSearch(Driven):
         halved = turn.start | (at.fresh & (at.merit <= state.mark / 2))
         idle = state.idle + jnp.int32(stepped)
         idle = jnp.where(halved | (at.error.noise <= 1), 0, idle)
-        impatient = (idle >= _PATIENCE) & (turn.attempt + 1 < self._attempts)
+        impatient = (idle >= PATIENCE) & (turn.attempt + 1 < self._attempts)
         unsolved = jnp.where(at.fresh, ~at.solved & ~turned, state.unsolved)
-        slow = stepped & state.unsolved & (at.merit > _UNSOLVED_RATE * search.merit)
+        # A linear solve that fell short is good enough if its step plainly gains.
+        slow = stepped & state.unsolved & (at.merit > MIN_RATE * search.merit)
         stuck = (new.exhausted & ~returning) | (at_start & ~finite)
         blamed = (slow | (stuck & unsolved)) & (not problem.backend.dense)
         stalled = stuck | impatient

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from ..._compile.trees import select, when
 from ..._core.results import Code, first_failure
 from ..._core.vectors import Count, Flag, Scalar, Vector, dot, length, maxima
+from ..accuracy import PATIENCE
 from ..bounds import Box
 from ..descents import dogleg, levenberg_marquardt
 from ..evaluation import Evaluation, Move, Request, Turn
@@ -14,8 +15,6 @@ from ..problem import Fit, Problem
 from ..searches import TrustRadius
 from .stepping import Driven
 
-# An attempt ends after this many steps that together gain no more than noise could hide.
-_PATIENCE = 16
 # A fit's first step changes its unknowns by about this fraction. A longer one may push a
 # rate to where the data no longer feel it (Transtrum and Sethna, 2012).
 _FIRST_RADIUS = 0.1
@@ -102,7 +101,7 @@ class TrustRegion(Driven):
             (at_start & ~at.fresh, Code.diverged),
             (futile | ~(radius > 0), Code.stalled),
             # A valley that is followed ever more slowly may have no end.
-            (progress.idle >= _PATIENCE, Code.not_a_solution),
+            (progress.idle >= PATIENCE, Code.not_a_solution),
         )
         point = y + step if problem.box is None else problem.box.landed(y, step)
         point = jnp.where(returning | (code != 0), y, point)
