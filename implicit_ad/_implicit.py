@@ -168,8 +168,8 @@ def _root_jvp(rule: Rule, primals: tuple, tangents: tuple) -> tuple[Vector, Vect
 
     attempt: Callable
     if backend.checked:
-        known, own = rule.evidence, rule.linearise
-        at = one_kernel(lambda: AtRoot.of(backend, frozen[0], frozen[1], known, own))
+        facts = rule.evidence, rule.linearise, rule.hessian
+        at = one_kernel(lambda: AtRoot.of(backend, frozen[0], frozen[1], *facts))
         attempt = functools.partial(at.solve, backend)
     else:
         factors = backend.factorise(Operator.jacobian(*frozen)[1])

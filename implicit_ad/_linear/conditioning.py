@@ -23,6 +23,7 @@ from .._core.vectors import (
     Flag,
     Scalar,
     Vector,
+    dots,
     everywhere,
     matmul,
     maxima,
@@ -31,9 +32,7 @@ from .._core.vectors import (
     zeros_after,
 )
 from .backend import Backend, Factors, Matvec, Operator
-from .dense import MAX_DENSE, DenseLU
 from .probes import SAMPLES, row_norms
-from .whitening import Whitened
 
 # `solve(b, rtol)` gives `x`, and whether the matrix is regular and the solve converged.
 Solve = Callable[[Vector, Any], tuple[Vector, Flag]]
@@ -77,15 +76,19 @@ class Linearisation(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Factorised(Linearisation):
-    """The `factors` are those of `operator`, or of a matrix near it."""
+    """The `factors` are those of `operator`, or of a matrix near it. Its rank is decided
+    by the `finer` backend, if there is one."""
 
     backend: Backend
     operator: Operator
     factors: Factors
+    finer: Backend | None = None
 
     @classmethod
-    def of(cls, backend: Backend, operator: Operator) -> "Factorised":
-        return cls(backend, operator, backend.factorise(operator))
+    def of(
+        cls, backend: Backend, operator: Operator, finer: Backend | None = None
+    ) -> "Factorised":
+        return cls(backend, operator, backend.factorise(operator), finer)
 
     @property
     def direct(self) -> bool:  # type: ignore[override]
@@ -97,10 +100,7 @@ class Factorised(Linearisation):
 
     @property
     def _truncated(self) -> Backend:
-        size = self.operator.like.size
-        if self.operator.factored and size <= MAX_DENSE and not self.backend.dense:
-            return Whitened("dense", DenseLU(), size).truncated(size)
-        return self.backend.truncated(size)
+        return (self.finer or self.backend).truncated(self.operator.like.size)
 
     def product(self, v: Vector) -> Vector:
         return self._product(v)
@@ -150,9 +150,14 @@ class Conditioning(NamedTuple):
     regular: Flag
 
     @classmethod
-    def of(cls, jacobian: Linearisation, units: Vector) -> "Conditioning":
+    def of(
+        cls, jacobian: Linearisation, units: Vector, hessian: bool = False
+    ) -> "Conditioning":
+        """Nothing but this solve can find the weak directions of a fit's `hessian`, so
+        its chance of missing one is squared."""
         rows = nonzero_or_one(jacobian.row_norms(units))
-        response, solved = jacobian.solve(rows * noise(units, -1), resolution(units))
+        rtol = resolution(units, 2 if hessian else 1)
+        response, solved = jacobian.solve(rows * noise(units, -1), rtol)
         return cls(rows, response, solved & (maxima(response)[0] < jnp.inf))
 
     def level(self, residual: Vector) -> Scalar:
@@ -196,13 +201,53 @@ class Noise(NamedTuple):
         return jax.lax.fori_loop(first, count, add, cls(zeros, zeros, zeros))
 
 
-def resolution(like: Vector) -> float:
+class Deflation(NamedTuple):
+    """Makes a solve with a symmetric `matrix` exact along its weakest `direction`.
+
+    A fit's gradient has so small a part there that an iteration would stop without it.
+    """
+
+    matrix: Linearisation
+    direction: Vector
+    image: Vector
+
+    @classmethod
+    def of(cls, matrix: Linearisation, weakest: Vector) -> "Deflation":
+        direction = weakest / nonzero_or_one(maxima(weakest)[0])
+        return cls(matrix, direction, matrix.product(direction))
+
+    def missed(self, b: Vector, x: Vector) -> Vector:
+        """What `x` lacks of the solution for `b`."""
+        _, direction, image = self
+        wanted, found, curvature = dots((direction, b), (image, x), (direction, image))
+        return (wanted - found) / curvature * direction
+
+    def solve(self, b: Vector, rtol: Any) -> tuple[Vector, Flag]:
+        x, ok = self.matrix.solve(b, rtol)
+        return x + self.missed(b, x), ok
+
+
+def inverts(matrix: Linearisation, weakest: Vector, sizes: Vector, wanted: Flag) -> Flag:
+    """Whether it is `wanted`, and refinement recovers the `weakest` direction from its
+    product. Factors of a fit's Hessian take all that lies below their own rounding for
+    that much, and so understate the error."""
+    (size,) = maxima(weakest / sizes)
+    left = lambda error: wanted & ~(maxima(error / sizes)[0] <= TWO_DIGITS * size)
+    going = lambda last: left(last[0]) & (last[1] < SAMPLES)
+
+    def refine(last: tuple[Vector, Array]) -> tuple[Vector, Array]:
+        return last[0] - matrix.solve(matrix.product(last[0]), 0)[0], last[1] + 1
+
+    return wanted & ~left(jax.lax.while_loop(going, refine, (weakest, jnp.int32(0)))[0])
+
+
+def resolution(like: Vector, power: int = 1) -> float:
     """The relative residual below which an iterative solve has seen every direction.
 
     Along any one, a random vector has about 1 / sqrt(n) of its length. It has less than
     this fraction of that with about this probability.
     """
-    fraction = jnp.finfo(like.dtype).eps ** (1 / 6)
+    fraction = jnp.finfo(like.dtype).eps ** (power / 6)
     return float(fraction / (like.size * place_in_span()[1]) ** 0.5)
 
 

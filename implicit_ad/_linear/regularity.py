@@ -14,7 +14,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._compile.trees import when
+from .._compile.trees import select, when
 from .._compile.unstable import unvmap_any
 from .._core.results import Code, first_failure
 from .._core.vectors import Count, Flag, Scalar, Vector, maxima, noise, nonzero_or_one
@@ -39,7 +39,8 @@ class Evidence(eqx.Module):
     """What is known of a root when its derivative is asked for.
 
     Attributes:
-        error: A step as long as its error, with the rounding's part weighted.
+        error: The step to it that the solver has left out, in `units`.
+        noise: A sample of the error to which rounding leads, in the same.
         units: The scale on which each unknown was solved for.
         sizes: Those beside which an error counts. One that does not count is infinite.
         conditioning: That of the Jacobian, in those units, if it is known.
@@ -48,6 +49,7 @@ class Evidence(eqx.Module):
     """
 
     error: Vector
+    noise: Vector
     units: Vector
     sizes: Vector
     conditioning: Conditioning | None = None
@@ -55,13 +57,33 @@ class Evidence(eqx.Module):
     linear: bool = eqx.field(static=True, default=False)
 
     @classmethod
+    def of(
+        cls, error: Vector, noise: Vector, units: Vector, *rest: Any, **more: Any
+    ) -> "Evidence":
+        """The two steps need few digits, so they are kept in half the memory."""
+        error, noise = ((x / units).astype(jnp.float32) for x in (error, noise))
+        return cls(error, noise, units, *rest, **more)
+
+    @classmethod
     def gather(cls, fn: Matvec, y: Vector, value: Vector, at: Factorised) -> "Evidence":
         """For a root that comes with none. `fn(y)` is `value`."""
         largest = nonzero_or_one(maxima(y)[0])
         units = jnp.where(jnp.abs(y) > jnp.finfo(y.dtype).eps * largest, abs(y), largest)
-        rounding = sample_rounding(fn, y, units, 0)
-        error, _ = at.solve(NOISE_WEIGHT * rounding - value, 0)
-        return cls(error, units, jnp.broadcast_to(largest, y.shape))
+        residuals = jnp.stack([-value, sample_rounding(fn, y, units, 0)])
+        error, noise = jnp.unstack(jax.lax.map(lambda b: at.solve(b, 0)[0], residuals))
+        return cls.of(error, noise, units, jnp.broadcast_to(largest, y.shape))
+
+    def only_if(self, ok: Flag) -> "Evidence":
+        """A solve that has failed may have left NaN."""
+        error, noise = select(ok, (self.error, self.noise), (0, 0))
+        return dataclasses.replace(self, error=error, noise=noise)
+
+    def step(self, turn: Count) -> Vector:
+        """One within the root's error. Its parts take each pair of signs in turn, since
+        they may cancel, and a multiple root's Jacobian is nearly level on one side."""
+        sign = lambda bit: jnp.where(turn & bit, -1, 1).astype(self.error.dtype)
+        relative = sign(2) * self.error + sign(1) * NOISE_WEIGHT * self.noise
+        return relative.astype(self.units.dtype) * self.units
 
     def with_factors(self, backend: Backend, factors: Factors) -> "Evidence":
         """Those of a large dense matrix are not kept: a batch that is never
@@ -91,7 +113,13 @@ class AtRoot(eqx.Module):
 
     @classmethod
     def of(
-        cls, backend: Backend, fn: Matvec, y: Vector, known: Evidence | None, own: Any
+        cls,
+        backend: Backend,
+        fn: Matvec,
+        y: Vector,
+        known: Evidence | None,
+        own: Any,
+        hessian: bool = False,
     ) -> "AtRoot":
         """`own(y)` is the Jacobian of `fn` as an `Operator`, unless it is `None`."""
         value, operator = Operator.jacobian(fn, y) if own is None else (None, own(y))
@@ -101,7 +129,7 @@ class AtRoot(eqx.Module):
             at = Factorised.of(backend, operator.formed() if backend.dense else operator)
         if known is None:
             known = Evidence.gather(fn, y, fn(y) if value is None else value, at)
-        conditioning = known.conditioning or Conditioning.of(at, known.units)
+        conditioning = known.conditioning or Conditioning.of(at, known.units, hessian)
         units = jnp.where(known.sizes < jnp.inf, known.sizes, known.units)
         (gain,) = maxima(conditioning.response / units)
         solvable = conditioning.regular
@@ -177,7 +205,7 @@ def _is_regular(
     def apply(last: _Power) -> _Power:
         rounding = at.operator.rounding(last.v, last.rounds)
         change = NOISE_WEIGHT * rounding
-        change += 0 if known.linear else _change(fn, y, known.error, last.v)
+        change += 0 if known.linear else _change(fn, y, known.step(last.rounds), last.v)
         most = gain * conditioning.level(change)
         going = last.going & ~is_negligible(most, MAX_CHANGE, at.direct)
         # What an iteration leaves out must not be able to matter.
@@ -187,7 +215,10 @@ def _is_regular(
         # The first round's growth depends on the units, and the later ones' do not.
         counted = going & (last.rounds > 0)
         squares = last.squares + jnp.where(counted, growth**2, 0)
-        going &= ~is_negligible(growth, MAX_CHANGE, at.direct) & (last.rounds < SAMPLES)
+        slight = is_negligible(growth, MAX_CHANGE, at.direct) & (
+            counted | (not at.direct)
+        )
+        going &= ~slight & (last.rounds < SAMPLES)
         v = jnp.where(units < jnp.inf, v / nonzero_or_one(growth), 0)
         return _Power(v, squares, last.rounds + 1, going)
 

@@ -19,6 +19,7 @@ from .._core.vectors import (
     Flag,
     Scalar,
     Vector,
+    length,
     matmul,
     maxima,
     noise,
@@ -116,7 +117,7 @@ class Regularised(Backend):
 
     def is_doubtful(self, factors: Factors) -> Flag:
         """Whether some rows turned out to be independent by under half the digits."""
-        return factors.data.delta < self._most**2 / 2
+        return factors.data.delta < jnp.finfo(self.scales.dtype).eps / 2
 
     @property
     def _most(self) -> float:
@@ -157,7 +158,7 @@ class Regularised(Backend):
         going = lambda last: remains(last[0]) & (last[1] < _TEST_STEPS)
         residual, _ = jax.lax.while_loop(going, refine, start)
         force = jnp.where(self._rows, 0, self.scales * matvec(self.scales * residual))
-        pull, size = maxima(force, residual)
+        pull, size = length(force), length(residual)
         least = self.caution * rank_tolerance(self.n, eps)
         return remains(residual) & (size < jnp.inf) & (pull > least * size)
 

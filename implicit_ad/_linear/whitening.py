@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from .._core.vectors import Flag, Matrix, Vector, matmul, nonzero_or_one
 from .backend import Backend, Factors, Operator, map_products
 from .cholesky import cholesky
-from .dense import Truncated
+from .dense import MAX_DENSE, DenseLU, Truncated
 
 
 class Whitened(Backend):
@@ -58,3 +58,9 @@ class Whitened(Backend):
         basis = jnp.where(factor.positive, factor.inverse(), identity) * scales[None]
         rest = jnp.eye(len(rows), dtype=matrix.dtype)
         return jax.scipy.linalg.block_diag(basis, rest) if len(rows) else basis
+
+
+def finer_than(backend: Backend, n: int, size: int) -> Backend | None:
+    """One that tells the small singular values of a fit of `n` unknowns from zero, for a
+    matrix of this `size`, unless `backend` does or the matrix is too large to form."""
+    return None if backend.dense or size > MAX_DENSE else Whitened("dense", DenseLU(), n)

@@ -22,7 +22,7 @@ from .._linear.conditioning import (
     is_negligible,
     sample_rounding,
 )
-from .._linear.regularity import MAX_CHANGE, NOISE_WEIGHT, Evidence
+from .._linear.regularity import MAX_CHANGE, Evidence
 from .accuracy import PATIENCE
 from .driver import Outcome, Stats
 from .problem import Problem
@@ -81,6 +81,7 @@ def plain_newton(problem: Problem, y0: Vector, max_steps: int) -> tuple[Outcome,
     settled &= conditioning.regular & is_negligible(relative, MAX_NOISE, direct=True)
     settled &= level <= near_rounding(scale.eps)
     stats = Stats(end.steps, 2 * end.trials + 2, end.trials + 1, norm)
-    error = NOISE_WEIGHT * noise
-    evidence = Evidence(error, scale.unit, scale.size, conditioning, at.factors)
+    evidence = Evidence.of(
+        jnp.zeros_like(noise), noise, scale.unit, scale.size, conditioning, at.factors
+    )
     return Outcome(end.y, zero, end.steps + 1, stats, evidence), settled

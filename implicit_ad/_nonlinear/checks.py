@@ -13,7 +13,7 @@ from .._analysis.rounding import has_own_tolerance
 from .._core.vectors import Flag, Scalar, Vector, dot, everywhere, matmul, maxima, noise
 from .._linear.backend import Operator
 from .._linear.conditioning import Factorised, Linearisation, sample_rounding
-from .._linear.whitening import Whitened
+from .._linear.whitening import Whitened, finer_than
 from .accuracy import Scale
 from .bounds import Held
 from .claims import Claim, Point, is_explained
@@ -208,9 +208,10 @@ class Check:
             (y,),
             factored=self.evaluator.is_fit,
         )
+        finer = finer_than(backend, y.size, y.size) if self.evaluator.is_fit else None
         if self.model is None:
-            return Factorised.of(backend, operator)
-        return Factorised(backend, operator, self.model.factors)
+            return Factorised.of(backend, operator, finer)
+        return Factorised(backend, operator, self.model.factors, finer)
 
     def _rounding(self, y: Vector, seed: Any) -> Vector:
         """Only with a positive `seed` is a tiny entry of a field rounded as a zero is,

@@ -14,6 +14,9 @@ from .accuracy import Scale
 # A residual is put down to rounding if it is within this many samples' worth of it. True
 # errors are a fifth of a sample, and the largest of four is seldom under a tenth of one.
 EXPLAINED = 4
+# If a Newton step leaves at most this much of the residual, a root exists (Kantorovich).
+# It leaves just so much at a double root, and more at a near miss.
+FOLD = 1 / 4
 
 
 class Point(NamedTuple):

@@ -19,6 +19,7 @@ from .._core.vectors import (
     Flag,
     Scalar,
     Vector,
+    dots,
     everywhere,
     irregular,
     length,
@@ -30,8 +31,10 @@ from .._linear.conditioning import (
     MAX_NOISE,
     TWO_DIGITS,
     Conditioning,
+    Deflation,
     Noise,
     Sampler,
+    inverts,
     resolution,
     underflow,
 )
@@ -39,17 +42,33 @@ from .._linear.probes import SAMPLES
 from .accuracy import REACH
 from .claims import EXPLAINED, Bound, Claim, is_explained
 from .inexact import is_noise
+from .multiple import flattens, is_a_blur
+
+# At a multiple root the error is the multiplicity times what the Jacobian makes of it.
+# A relative one this small leaves two digits all the same.
+_SAFE = 2 * TWO_DIGITS / REACH
 
 
 def look_closer(
     claim: Claim, conditioning: Conditioning, error: Vector, first: Bound
 ) -> Bound:
     """A better bound than the `first`, for a claim whose correction is about `error`."""
-    claim = _with_sizes_for_zeros(claim, conditioning)
+    jacobian, solve = claim.jacobian, claim.jacobian.solve
+    if claim.minimises and not jacobian.direct:
+        deflation = Deflation.of(jacobian, conditioning.response)
+        solve = deflation.solve
+        error += jnp.abs(deflation.missed(-claim.point.residual, claim.correction))
     sampler = functools.partial(claim.rounding, claim.point.y)
-    found = Noise.sample(claim.jacobian.solve, None, sampler, claim.scale.size)
-    (relative,) = maxima(found.largest / claim.scale.size)
+    found = Noise.sample(solve, None, sampler, claim.scale.size)
+    claim = _with_sizes_for_zeros(claim, conditioning, found.largest)
+    size = claim.scale.size
+    (relative,) = maxima(found.largest / size)
     determined = conditioning.regular & (relative <= MAX_NOISE)
+    if claim.minimises and jacobian.direct:
+        determined = inverts(jacobian, conditioning.response, size, determined)
+    if not claim.linear:
+        multiple = lambda: flattens(claim, TWO_DIGITS / relative * found.largest)
+        determined &= ~when(determined & (relative > _SAFE), multiple, jnp.array(False))
     # A correction that is only noise would not improve the point.
     within = maxima(error / claim.tolerance)[0] <= 1
     located = _is_located(claim, error, relative)
@@ -67,7 +86,9 @@ def look_closer(
     )
 
 
-def _with_sizes_for_zeros(claim: Claim, conditioning: Conditioning) -> Claim:
+def _with_sizes_for_zeros(
+    claim: Claim, conditioning: Conditioning, noise: Vector
+) -> Claim:
     """`claim`, where an unknown whose guess gave it no size has one of at least one.
 
     A root may pass through zero, where the terms of its equation cancel.
@@ -75,23 +96,23 @@ def _with_sizes_for_zeros(claim: Claim, conditioning: Conditioning) -> Claim:
     scale = claim.scale
     # Noise that comes from an ill-conditioned Jacobian gets no such excuse.
     conditioned = maxima(conditioning.response / scale.size)[0] <= scale.eps**-0.25
-    zero = scale.sizeless & conditioned
+    zero = scale.sizeless & conditioned & (jnp.abs(claim.start) <= REACH * jnp.abs(noise))
     size = jnp.where(zero, jnp.maximum(scale.size, 1), scale.size)
     return claim._replace(scale=dataclasses.replace(scale, size=size))
 
 
 def _is_located(claim: Claim, error: Vector, relative_noise: Scalar) -> Flag:
-    # At a multiple root the error is the correction times the multiplicity.
-    most = 2 * TWO_DIGITS / REACH
-    floor = jnp.minimum(EXPLAINED * relative_noise, most) * claim.scale.size
+    floor = jnp.minimum(EXPLAINED * relative_noise, _SAFE) * claim.scale.size
     return maxima(error / jnp.fmax(claim.tolerance, floor))[0] <= 1
 
 
 def _not_isolated(claim: Claim, sampler: Sampler, rows: Vector, bound: Bound) -> Bound:
     point, jacobian, scale = claim.point, claim.jacobian, claim.scale
     solve, travelled = jacobian.truncated(), point.y - claim.start
+    # Only where rounding blurs a fourfold root by two digits can that pass for a set.
+    blurs = scale.eps**0.25 > TWO_DIGITS and not (claim.minimises or claim.linear)
     # A minimiser needs some directions along the set, and an iteration one across it.
-    count = SAMPLES if claim.minimises else int(not jacobian.pins)
+    count = SAMPLES if claim.minimises else int(blurs or not jacobian.pins)
 
     def step(i: Any) -> Vector:
         return jnp.where(i == 1, travelled, scale.unit * noise(point.y, 8 + i))
@@ -131,6 +152,9 @@ def _not_isolated(claim: Claim, sampler: Sampler, rows: Vector, bound: Bound) ->
     determined = relative <= scale.eps**0.5
     determined &= ~_has_decayed(claim, bound.rounding)
     consistent = is_explained(remainder, irreducible)
+    if blurs:
+        along, due = step(2) - solutions[2], determined & consistent
+        determined &= ~is_a_blur(claim, solve, along, bound.rounding, due)
     located = consistent & _is_located(claim, jnp.abs(correction), relative)
     if claim.inexact:
         hidden = _is_hidden(claim, rows, bound.rounding) & (claim.minimises | determined)
@@ -196,13 +220,14 @@ def _has_run_away(
     """
     size, travelled = claim.scale.size, claim.point.y - claim.start
     reach = jnp.abs(claim.start) + jnp.abs(needed)
-    drift = jnp.abs(travelled - needed) / size
-    drifted = length(drift * drift) > length(drift * (reach / size))
+    # No single entry, which may have stayed behind, must outweigh the rest.
+    drift, reach = (jnp.minimum(x / size, 1) for x in (abs(travelled - needed), reach))
+    drifted = length(drift * drift) > length(drift * reach)
     first = claim.rounding(claim.start, jnp.int32(1))
     # The equations that could contradict each other are those that count.
     shares = jnp.where(rounding > 2 * underflow(rounding), irreducible / rounding, 0)
-    grown = EXPLAINED * length(shares * (first / rounding)) < length(shares)
-    return drifted & grown
+    then, now = dots((shares, jnp.abs(first) / rounding), (shares, jnp.ones_like(shares)))
+    return drifted & (EXPLAINED * then < now)
 
 
 def _is_hidden(claim: Claim, rows: Vector, rounding: Vector) -> Flag:

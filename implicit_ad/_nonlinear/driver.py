@@ -131,7 +131,7 @@ class Driver:
             (True, end.course.code),
         )
         self._report(stats.steps, stats.residual_norm, jnp.array(True), last=True)
-        evidence = replace(end.evidence, error=jnp.where(ok, end.evidence.error, 0))
+        evidence = end.evidence.only_if(ok)
         if not problem.minimises:
             evidence = evidence.with_factors(problem.backend, end.model.factors)
         reached = jnp.where(ok, stats.steps + int(self.solver._polished), end.best.step)
@@ -165,7 +165,7 @@ class Driver:
             self.solver._start(problem, y),
             self._evaluator().empty_model(y),
             Offer(y, infinite, zeros, zeros, held),
-            Evidence(zeros, size, size, Conditioning(zeros, zeros, no)),
+            Evidence.of(zeros, zeros, size, size, Conditioning(zeros, zeros, no)),
             Best(y, infinite, zero, jnp.zeros_like(infinite), no),
             Stats(zero, zero, zero, infinite),
             y if record else None,

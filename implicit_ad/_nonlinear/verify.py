@@ -20,15 +20,11 @@ from .._core.vectors import Flag, Scalar, Vector, dot, everywhere, irregular, ma
 from .._linear.backend import near_rounding
 from .._linear.conditioning import MAX_NOISE, Conditioning, is_negligible
 from .._linear.probes import SAMPLES
-from .._linear.regularity import MAX_CHANGE, NOISE_WEIGHT, Evidence
+from .._linear.regularity import MAX_CHANGE, Evidence
 from .accuracy import REACH
-from .claims import EXPLAINED, Bound, Claim, Point, is_explained, ratio
+from .claims import EXPLAINED, FOLD, Bound, Claim, Point, is_explained, ratio
 from .closer import look_closer
 from .inexact import is_noise
-
-# If a Newton step leaves at most this much of the residual, a root exists (Kantorovich).
-# It leaves just so much at a double root, and more at a near miss.
-_FOLD = 1 / 4
 
 
 class Verdict(NamedTuple):
@@ -65,7 +61,7 @@ class _Surroundings(NamedTuple):
 def verify(claim: Claim) -> Verdict:
     """Whether `claim` is a solution."""
     point, jacobian, correction = claim.point, claim.jacobian, claim.correction
-    conditioning = Conditioning.of(jacobian, claim.scale.unit)
+    conditioning = Conditioning.of(jacobian, claim.scale.unit, claim.minimises)
     rows, remainder = conditioning.rows, point.residual + jacobian.product(correction)
     error = jnp.abs(correction)
     if not jacobian.direct:
@@ -84,7 +80,7 @@ def verify(claim: Claim) -> Verdict:
 
     uncertainty = jnp.maximum(error, jnp.abs(bound.noise))
     around = _surroundings(claim, rows, bound, uncertainty, corrected)
-    located, enough = bound.located, jnp.asarray(_FOLD / 2)
+    located, enough = bound.located, jnp.asarray(FOLD / 2)
     if claim.inexact:
         near = maxima(error / claim.scale.noise_tol)[0] <= 1
         stuck = claim.stalled & near & around.crosses & bound.isolated & ~located
@@ -95,10 +91,10 @@ def verify(claim: Claim) -> Verdict:
 
     curved = jnp.abs(corrected.residual - remainder)
     beyond_rounding = jnp.maximum(curved - EXPLAINED * bound.rounding, 0)
-    contracts = ratio(beyond_rounding, point.residual, rows) <= _FOLD
+    contracts = ratio(beyond_rounding, point.residual, rows) <= FOLD
     attained, steady = consistent(bound), jnp.array(True)
     if claim.polishes:
-        attained &= contracts | (around.bend <= _FOLD)
+        attained &= contracts | (around.bend <= FOLD)
     if claim.polishes and not (claim.inexact or claim.linear):
         change = around.bend * maxima(error / claim.tolerance)[0] / REACH
         steady = _is_steady(claim, conditioning, bound, corrected, change)
@@ -126,11 +122,11 @@ def _is_steady(
     allowed, gain = maxima(relative, conditioning.response / scale.size)
     # The derivative is taken at the corrected point, and has the same tolerance. At a
     # multiple root there is none.
-    steady = (change * left <= allowed) | (left > (1 - MAX_CHANGE) * _FOLD)
+    steady = (change * left <= allowed) | (left > (1 - MAX_CHANGE) * FOLD)
     steady |= is_explained(corrected.residual, bound.rounding)
     if claim.minimises:
         # Beside the floor of a curved valley, a Hessian overstates its curvature.
-        stuck = (left > 2 * _FOLD) & (maxima(claim.correction / claim.tolerance)[0] <= 1)
+        stuck = (left > 2 * FOLD) & (maxima(claim.correction / claim.tolerance)[0] <= 1)
         resolved = (change * gain <= MAX_CHANGE) | stuck
         steady &= resolved | is_explained(residual, bound.rounding)
     return steady
@@ -188,7 +184,7 @@ def _surroundings(
     falls = jnp.fmax(jnp.abs(ahead), jnp.abs(behind)) < jnp.abs(here)
     # Over a long step, some of many equations fall by chance. But at a pole, of any
     # order, Newton's correction also leaves at least 1/e of the residual.
-    falls &= ~(jnp.abs(corrected.residual) <= _FOLD * jnp.abs(here))
+    falls &= ~(jnp.abs(corrected.residual) <= FOLD * jnp.abs(here))
     finite = jnp.isfinite(ahead + behind)
     even = jnp.where(finite, ahead + behind - 2 * here, 0)
     odd = jnp.where(finite, ahead - behind, 0)
@@ -212,8 +208,8 @@ def _evidence(
     regular = conditioning.regular & bound.isolated
     # An infinite response is how a singular matrix shows, whatever the backend.
     response = jnp.where(bound.isolated, conditioning.response, jnp.inf)
-    error = jnp.where(bound.isolated, left, 0) + NOISE_WEIGHT * bound.noise
+    error, scale = jnp.where(bound.isolated, left, 0), claim.scale
     tested = Conditioning(conditioning.rows, response, regular)
-    return Evidence(
-        error, claim.scale.unit, claim.scale.size, tested, linear=claim.linear
+    return Evidence.of(
+        error, bound.noise, scale.unit, scale.size, tested, linear=claim.linear
     )

@@ -53,7 +53,7 @@ def both_solves(linear_solver, n, dtype=np.float64):
         if jnp.iscomplexobj(matrix):  # Only a stepper's is, whose solves are not tested.
             factors = backend.factorise(Operator(fn, b, (y,)))
             return [backend.solve(factors, f, b, side, None) for f, side in sides]
-        at = AtRoot.of(backend, fn, y, Evidence(y, ones, ones, linear=True), None)
+        at = AtRoot.of(backend, fn, y, Evidence(y, y, ones, ones, linear=True), None)
         found = [at.solve(backend, f, b, side) for f, side in sides]
         return [(x, code == 0) for x, code in found]
 

@@ -206,6 +206,25 @@ def test_no_success_is_false_and_easy_problems_are_solved(seed, length):
         pytest.fail("\n\n".join(messages), pytrace=False)
 
 
+RARE = {
+    "a triple root's Jacobian is level on one side": (9, 76),
+    "an error and its noise cancel": (9, 229),
+    "a small unknown is not a zero": (9, 3),
+    "a fourfold root is no set of solutions": (9, 503),
+    "one entry stays behind as the rest drift": (2, 831),
+    "factors do not resolve a fit's Hessian": (57, 94),
+    "an iteration misses a fit's weakest direction": (53, 149),
+    "constraints are independent by under half the digits": (86, 93),
+}
+
+
+@pytest.mark.parametrize("place", RARE.values(), ids=RARE.keys())
+def test_no_success_is_false_where(place):
+    (kind, _, backend), problem = PROGRAMS[place[0]], draw(*place)
+    (outcome,) = draw_solves.outcomes(kind, backend, [problem])
+    assert false_success(problem, outcome) is None
+
+
 def test_at_most_one_easy_problem_in_a_thousand_fails(length):
     """It reuses the solves of the test above, if they ran in this process."""
     if length == "quick":

@@ -74,11 +74,11 @@ def test_the_gradient_of_a_million_unknowns_fits_in_a_gigabyte():
 # The most copies of `fn` or its linearisations: in the solve, and with its gradient. Most
 # are in the test of success, where a kernel shares them and XLA does not.
 COPIES = {
-    (iad.root_find, 3): (14, 20),
-    (iad.root_find, 300): (41, 54),
-    (iad.fixed_point, 3): (14, 20),
-    (iad.minimise, 3): (30, 41),
-    (iad.least_squares, 3): (21, 30),
+    (iad.root_find, 3): (15, 21),
+    (iad.root_find, 300): (45, 58),
+    (iad.fixed_point, 3): (15, 21),
+    (iad.minimise, 3): (32, 43),
+    (iad.least_squares, 3): (23, 32),
 }
 
 

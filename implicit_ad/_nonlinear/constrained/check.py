@@ -24,6 +24,7 @@ from ..._linear.backend import Backend, Operator, map_products
 from ..._linear.conditioning import Factorised, resolution, sample_rounding
 from ..._linear.regularity import Evidence
 from ..._linear.saddle import Regularised
+from ..._linear.whitening import finer_than
 from ..accuracy import Scale
 from ..claims import Claim, Point
 from ..problem import is_first_order
@@ -91,9 +92,11 @@ def judge(
         evaluate(jnp.zeros_like(z)),
         Operator.jacobian(conditions.residual, z)[1],
     )
-    if program.factored and backend.dense:
+    finer = finer_than(backend, n, z.size) if program.factored else None
+    if program.factored and (finer or backend).dense:
         operator = _without_noise(operator, problem, best.y, free)
-    jacobian = Factorised.of(regularised, operator)
+    finer = finer and replace(regularised, inner=finer)
+    jacobian = Factorised.of(regularised, operator, finer)
 
     def rounding(there: Vector, seed: Any) -> Vector:
         own = scale.own_size.at[:n].set(problem.accuracy.at(there[:n]).own_size)
@@ -148,8 +151,7 @@ def judge(
         (~bound.determined & bound.located, Code.imprecise),
         (~ok | falls, Code.not_a_solution),
     )
-    evidence = verdict.evidence.with_factors(backend, jacobian.factors)
-    evidence = replace(evidence, error=jnp.where(ok, evidence.error, 0))
+    evidence = verdict.evidence.with_factors(backend, jacobian.factors).only_if(ok)
     answer = jnp.where(ok, bound.answer.y, jnp.where(polishing, onward, z))
     return Tested(answer, best.binding, scales, evidence, failure, polishing, lower[:n])
 
