@@ -155,7 +155,8 @@ def contest(name, problem):
     first = time.process_time() - start
     runs = {"ours": solve, "SciPy": functools.partial(by_scipy, problem)}
     timings = race({key: loosest(problem, run) for key, run in runs.items()}, rounds=9)
-    record(f"Boundary values: {name}", timings)
+    shown = {"ours": timings["ours"], "SciPy, value alone": timings["SciPy"]}
+    record(f"Boundary values: {name}", shown)
     show = lambda t: f"{1e3 * t.warm:.3g} ms, error {error_of(problem, t.result):.0e}"
     return {
         "problem": name,

@@ -59,7 +59,7 @@ def _by_problem(rows: list[Row]) -> dict[str, list[Row]]:
     names = itertools.accumulate((row[0] for row in rows), lambda last, x: x or last)
     races: dict[str, list[Row]] = {}
     for name, row in zip(names, rows, strict=True):
-        races.setdefault(name.removesuffix(" ‡"), []).append(row)
+        races.setdefault(name, []).append(row)
     return races
 
 
@@ -69,9 +69,12 @@ def with_races(manual: str, rows: list[Row]) -> str:
 
     def renewed(table: re.Match) -> str:
         races = _by_problem(_parsed(table[1])).items()
-        return _RACES + "".join(_written(new.get(name, old)) for name, old in races)
+        return _RACES + "".join(_written(new.pop(name, old)) for name, old in races)
 
-    return _table(_RACES).sub(renewed, manual)
+    manual = _table(_RACES).sub(renewed, manual)
+    for name in new:
+        print(f"The manual has no row for this race: {name}")
+    return manual
 
 
 def with_headlines(readme: str, manual: str) -> str:

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from benchmarks import publish
 from implicit_ad._core.results import Code
 from tests.scripts import ROOT, run
 
@@ -22,3 +23,8 @@ def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
 def test_every_failure_is_in_the_manual():
     page = (ROOT / "docs" / "failures.md").read_text()
     assert [code.name for code in Code if code and f"`{code.name}`" not in page] == []
+
+
+def test_the_readme_quotes_the_benchmarks():
+    readme, manual = (x.read_text("utf-8") for x in (publish.README, publish.MANUAL))
+    assert publish.with_headlines(readme, manual) == readme
