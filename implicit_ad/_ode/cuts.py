@@ -58,7 +58,8 @@ def path_near(
     """The state near a time in a step. A fixed step has its interpolant's derivatives."""
     dtype = problem.y0.dtype
     along = lambda t: segment(t, dtype)
-    if not (problem.order and (problem.equation.adaptive or problem.lags)):
+    moves = problem.order and problem.timed
+    if not (moves and (problem.equation.adaptive or problem.lags)):
         return along
     equation, t = problem.equation_after(segment.t0, modes), segment.carried(t)
     if not problem.stepper.implicit:
