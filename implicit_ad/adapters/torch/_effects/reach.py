@@ -116,10 +116,13 @@ class Reach:
                 if type(value) not in _ATOMS and self._is_new(id(value), value):
                     self._visit(name, value)
             self._follow_names()
+        # These must not refer to `self`, since a cycle would keep its tensors alive.
+        assigned, draws = self._assigned, not self._names.isdisjoint(_DRAWS)
+        assigns_any = not self._names.isdisjoint(_ASSIGNS_ANY.split())
         for holder in self._named:
-            holder.may_set = self._may_assign
+            holder.may_set = lambda name: assigns_any or name in assigned
         for holder in defaults:
-            holder.may_set = lambda _: not self._names.isdisjoint(_DRAWS)
+            holder.may_set = lambda _: draws
 
     @property
     def reads_grad_mode(self) -> bool:
@@ -150,9 +153,6 @@ class Reach:
     def clear_new_caches(self) -> None:
         for function in self.empty_caches:
             function.cache_clear()
-
-    def _may_assign(self, name: str) -> bool:
-        return name in self._assigned or not self._names.isdisjoint(_ASSIGNS_ANY.split())
 
     def _is_new(self, key: Any, owner: Any) -> bool:
         new = key not in self._seen

@@ -106,7 +106,7 @@ def refusing_hooks(refuse: Callable[[str], BaseException]) -> RemovableHandle:
     def before_module(module: torch.nn.Module, _: Any) -> None:
         hooks = hooks_of(module) if threading.get_ident() == thread else []
         # Each thread that is recording has a hook like this one.
-        ours = lambda hook: getattr(hook, "__code__", None) is before_module.__code__
+        ours = lambda hook: getattr(hook, "__module__", None) == __name__
         if not all(is_reparametrisation(hook) or ours(hook) for hook in hooks):
             raise refuse(f"calls a {type(module).__name__} that has hooks")
 
