@@ -59,7 +59,7 @@ def _by_problem(rows: list[Row]) -> dict[str, list[Row]]:
     names = itertools.accumulate((row[0] for row in rows), lambda last, x: x or last)
     races: dict[str, list[Row]] = {}
     for name, row in zip(names, rows, strict=True):
-        races.setdefault(name, []).append(row)
+        races.setdefault(name.removesuffix(" ‡"), []).append(row)
     return races
 
 
@@ -81,9 +81,11 @@ def with_headlines(readme: str, manual: str) -> str:
     races = _by_problem(_parsed("".join(_table(_RACES).findall(manual))))
 
     def ratios(problem: str, rival: str) -> str:
-        rows = (row for name in races if re.match(problem, name) for row in races[name])
-        found = {row[-1] for row in rows if re.match(rival, row[2])}
         number = lambda text: float(text.replace(",", ""))
+        each = (rows for name, rows in races.items() if re.match(problem, name))
+        rivals = ([row[-1] for row in rows if re.match(rival, row[2])] for rows in each)
+        # Each race counts with the peer at its best.
+        found = [min(ratios, key=number) for ratios in rivals if ratios]
         least, most = min(found, key=number), max(found, key=number)
         span = least if least == most else f"{least} to {most}"
         if number(least) >= 1:
