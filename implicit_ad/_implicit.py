@@ -136,6 +136,7 @@ class Rule(eqx.Module):
         evidence: What the solve has found out about its root, if anything.
         linearise: `linearise(y)` is the Jacobian, if it has a better form than JAX's.
         hessian: The Jacobian is one, so its entries have the squares of the user's units.
+        fit: It is that of a sum of squares.
     """
 
     backend: Backend
@@ -143,6 +144,7 @@ class Rule(eqx.Module):
     evidence: Evidence | None = None
     linearise: Callable | None = None
     hessian: bool = eqx.field(static=True, default=False)
+    fit: bool = eqx.field(static=True, default=False)
 
 
 @functools.partial(fixed_custom_jvp, nondiff_argnums=(0,))
@@ -168,7 +170,7 @@ def _root_jvp(rule: Rule, primals: tuple, tangents: tuple) -> tuple[Vector, Vect
 
     attempt: Callable
     if backend.checked:
-        facts = rule.evidence, rule.linearise, rule.hessian
+        facts = rule.evidence, rule.linearise, rule.fit
         at = one_kernel(lambda: AtRoot.of(backend, frozen[0], frozen[1], *facts))
         attempt = functools.partial(at.solve, backend)
     else:

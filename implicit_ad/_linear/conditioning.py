@@ -151,12 +151,12 @@ class Conditioning(NamedTuple):
 
     @classmethod
     def of(
-        cls, jacobian: Linearisation, units: Vector, hessian: bool = False
+        cls, jacobian: Linearisation, units: Vector, fit: bool = False
     ) -> "Conditioning":
-        """Nothing but this solve can find the weak directions of a fit's `hessian`, so
-        its chance of missing one is squared."""
+        """Nothing but this solve can find the weak directions of a `fit`, whose gradient
+        has no part along them. So it then has the solver's whole tolerance."""
         rows = nonzero_or_one(jacobian.row_norms(units))
-        rtol = resolution(units, 2 if hessian else 1)
+        rtol = 0 if fit else resolution(units)
         response, solved = jacobian.solve(rows * noise(units, -1), rtol)
         return cls(rows, response, solved & (maxima(response)[0] < jnp.inf))
 
@@ -241,13 +241,13 @@ def inverts(matrix: Linearisation, weakest: Vector, sizes: Vector, wanted: Flag)
     return wanted & ~left(jax.lax.while_loop(going, refine, (weakest, jnp.int32(0)))[0])
 
 
-def resolution(like: Vector, power: int = 1) -> float:
+def resolution(like: Vector) -> float:
     """The relative residual below which an iterative solve has seen every direction.
 
     Along any one, a random vector has about 1 / sqrt(n) of its length. It has less than
     this fraction of that with about this probability.
     """
-    fraction = jnp.finfo(like.dtype).eps ** (power / 6)
+    fraction = jnp.finfo(like.dtype).eps ** (1 / 6)
     return float(fraction / (like.size * place_in_span()[1]) ** 0.5)
 
 

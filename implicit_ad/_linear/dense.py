@@ -15,7 +15,7 @@ from .._compile.calls import in_turn
 from .._compile.trees import select
 from .._core.vectors import Flag, Matrix, Vector, matmul, maxima, nonzero_or_one
 from .backend import Backend, Factors, Matvec, Operator
-from .spectrum import is_null, jacobi, rank_tolerance
+from .spectrum import jacobi, null_tolerance, rank_tolerance
 
 _MAX_WRITTEN_OUT, _MAX_CHOSEN, _SWEEPS = 3, 8, 8
 # The most unknowns for a dense matrix by default. Its singular values take a second.
@@ -121,32 +121,30 @@ class DenseLU(Equilibrated):
 
 
 class Truncated(Backend):
-    """The pseudo-inverse. Pivots can hide a singular matrix, but its spectrum cannot.
-
-    Attributes:
-        balances: Whether to scale the matrix first, as its units are not known.
-    """
+    """The pseudo-inverse. Pivots can hide a singular matrix, but its spectrum cannot."""
 
     name = "dense"
     dense = pins = True
-    balances: bool = eqx.field(static=True, default=True)
 
     def factorise(self, operator: Operator) -> Factors:
-        return Factors(self._inverse(operator.matrix()), jnp.array(False))
+        inverse = _pseudo_inverse(operator.matrix(), operator.balanced)
+        return Factors(inverse, jnp.array(False))
 
     def solve(self, factors: Factors, _: Any, b: Vector, transpose: bool, __: Any) -> Any:
         return matmul(b, factors.data if transpose else factors.data.T), jnp.array(True)
 
-    @jax.jit
-    def _inverse(self, matrix: Matrix) -> Matrix:
-        matrix = jnp.where(jnp.isfinite(matrix), matrix, 0)
-        ones = jnp.ones_like(matrix[0])
-        rows, columns = _balancing(matrix) if self.balances else (ones, ones)
-        values, right, images = jacobi(rows[:, None] * matrix * columns[None])
-        largest = values.max() if self.balances else jnp.maximum(values.max(), 1)
-        weights = jnp.where(is_null(values, largest), 0, 1 / values)[:, None]
-        inverse = matmul((weights * right).T, weights * images)
-        return columns[:, None] * inverse * rows[None]
+
+@functools.partial(jax.jit, static_argnames="balanced")
+def _pseudo_inverse(matrix: Matrix, balanced: bool) -> Matrix:
+    matrix = jnp.where(jnp.isfinite(matrix), matrix, 0)
+    ones = jnp.ones_like(matrix[0])
+    rows, columns = (ones, ones) if balanced else _balancing(matrix)
+    values, right, images = jacobi(rows[:, None] * matrix * columns[None])
+    largest = jnp.maximum(values.max(), 1) if balanced else values.max()
+    least = null_tolerance(len(values), jnp.finfo(values.dtype).eps) * largest
+    weights = jnp.where(values <= least, 0, 1 / values)[:, None]
+    inverse = matmul((weights * right).T, weights * images)
+    return columns[:, None] * inverse * rows[None]
 
 
 def _balancing(matrix: Matrix) -> tuple[Vector, Vector]:

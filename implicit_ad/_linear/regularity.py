@@ -14,16 +14,19 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from .._analysis.rounding import has_own_tolerance
+from .._compile.tracing import Traced
 from .._compile.trees import select, when
 from .._compile.unstable import unvmap_any
 from .._core.results import Code, first_failure
 from .._core.vectors import Count, Flag, Scalar, Vector, maxima, noise, nonzero_or_one
-from .backend import ROUGH, Backend, Factors, Matvec, Operator
+from .backend import ROUGH, SLACK, Backend, Factors, Matvec, Operator
 from .conditioning import (
     MAX_NOISE,
     TWO_DIGITS,
     Conditioning,
     Factorised,
+    inverts,
     is_negligible,
     sample_rounding,
 )
@@ -115,27 +118,32 @@ class AtRoot(eqx.Module):
     def of(
         cls,
         backend: Backend,
-        fn: Matvec,
+        fn: Traced,
         y: Vector,
         known: Evidence | None,
         own: Any,
-        hessian: bool = False,
+        fit: bool = False,
     ) -> "AtRoot":
-        """`own(y)` is the Jacobian of `fn` as an `Operator`, unless it is `None`."""
+        """`own(y)` is the Jacobian of `fn` as an `Operator`, unless it is `None`. If
+        `fn` is the gradient of a `fit`, products with that are more exact than its entries."""
         value, operator = Operator.jacobian(fn, y) if own is None else (None, own(y))
+        if fit and not has_own_tolerance(fn.program.jaxpr):
+            operator = dataclasses.replace(operator, factored=True)
         if known is not None and known.factors is not None:
             at = Factorised(backend, operator, known.factors)
         else:
             at = Factorised.of(backend, operator.formed() if backend.dense else operator)
         if known is None:
             known = Evidence.gather(fn, y, fn(y) if value is None else value, at)
-        conditioning = known.conditioning or Conditioning.of(at, known.units, hessian)
+        conditioning = known.conditioning or Conditioning.of(at, known.units, fit)
         units = jnp.where(known.sizes < jnp.inf, known.sizes, known.units)
         (gain,) = maxima(conditioning.response / units)
         solvable = conditioning.regular
         regular = _is_regular(fn, y, at, known, conditioning) & ~at.factors.singular
         # A direct solver, or one on the host, gives no finite answer if it is singular.
         regular &= gain < jnp.inf
+        if operator.factored and not backend.dense:
+            solvable = inverts(at, conditioning.response, units, solvable)
         product = None if own is None else operator.matvec
         return cls(at.factors, units, conditioning.rows, gain, regular, solvable, product)
 
@@ -151,23 +159,36 @@ class AtRoot(eqx.Module):
             rtol = jnp.where(last.first, 0, jnp.fmin(aim / last.error, ROUGH))
             dx, ok = backend.solve(self.factors, matvec, last.residual, transpose, rtol)
             x = jnp.where(last.going, last.x + dx, last.x)
-            residual = b - matvec(x)
-            sizes = maxima(unknowns * x, unknowns * dx, equations * residual)
-            size, change = nonzero_or_one(sizes[0]), sizes[1]
-            # What is left is at most what the residual allows, and the last correction.
-            bound = self.gain * sizes[2] / size
-            error = jnp.where(last.first, bound, jnp.minimum(bound, change / size))
-            gaining = last.first | (change < last.change / 2)
-            error = jnp.where(gaining, error, change / size)
+            # An iteration is judged by what it leaves of its own right-hand side, since
+            # its correction may be small only because it has missed a direction.
+            residual = b - matvec(x) if backend.direct else last.residual - matvec(dx)
+            size, change, before, after = maxima(
+                unknowns * x,
+                unknowns * dx,
+                equations * last.residual,
+                equations * residual,
+            )
+            # Each solve is one more sample of the gain, and leans to the weak directions.
+            size, gain = nonzero_or_one(size), jnp.fmax(last.gain, change / before)
+            error, gaining = gain * after / size, last.first | (after < before / 2)
+            if backend.direct:
+                gaining = last.first | (change < last.change / 2)
+                error = jnp.where(last.first, error, jnp.minimum(error, change / size))
+                error = jnp.where(gaining, error, change / size)
             error = jnp.where((ok | ~last.first) & (size < jnp.inf), error, jnp.inf)
             going = last.going & usable & gaining & (error > aim) & (error < jnp.inf)
-            error = jnp.where(last.going, error, last.error)
-            return _Refinement(x, residual, error, change, jnp.array(False), going)
+            error, gain = select(last.going, (error, gain), (last.error, last.gain))
+            ok = jnp.where(last.going, ok, last.ok)
+            return _Refinement(x, residual, error, change, gain, ok, ~yes, going)
 
         one, yes = jnp.ones((), b.dtype), jnp.array(True)
-        start = _Refinement(jnp.zeros_like(b), b, one, one, yes, yes)
+        start = _Refinement(jnp.zeros_like(b), b, one, one, self.gain, yes, yes, yes)
         end = jax.lax.while_loop(lambda state: unvmap_any(state.going), improve, start)
-        accurate = self.solvable & (end.error <= jnp.maximum(aim, TWO_DIGITS))
+        # An error above the aim must be that of rounding, and not of a failed iteration.
+        rounding = SLACK * jnp.finfo(b.dtype).eps * end.gain
+        excused = backend.direct | (end.ok & (end.error <= rounding))
+        most = jnp.maximum(aim, jnp.where(excused, TWO_DIGITS, 0))
+        accurate = self.solvable & (end.error <= most)
         code = first_failure(
             (~self.regular, Code.singular_derivative),
             (~accurate, Code.unconverged_derivative),
@@ -176,12 +197,15 @@ class AtRoot(eqx.Module):
 
 
 class _Refinement(NamedTuple):
-    """`error` is that of `x`, relative to it. `change` is the size of the last step."""
+    """`error` is that of `x`, relative to it. `change` is the size of the last step,
+    whose solve was `ok`."""
 
     x: Vector
     residual: Vector
     error: Scalar
     change: Scalar
+    gain: Scalar
+    ok: Flag
     first: Flag
     going: Flag
 
@@ -201,13 +225,15 @@ def _is_regular(
     """Whether the spectral radius of `J^-1 E` is small, by power iteration."""
     units = jnp.where(known.sizes < jnp.inf, known.units, jnp.inf)
     (gain,) = maxima(conditioning.response / units)
+    # An iteration converges on a fit's right-hand sides however weak a direction is.
+    wary = at.direct or at.operator.factored
 
     def apply(last: _Power) -> _Power:
         rounding = at.operator.rounding(last.v, last.rounds)
         change = NOISE_WEIGHT * rounding
         change += 0 if known.linear else _change(fn, y, known.step(last.rounds), last.v)
         most = gain * conditioning.level(change)
-        going = last.going & ~is_negligible(most, MAX_CHANGE, at.direct)
+        going = last.going & ~is_negligible(most, MAX_CHANGE, wary)
         # What an iteration leaves out must not be able to matter.
         rtol = ROUGH * jnp.fmin(MAX_CHANGE / most, 1)
         v = when(going, lambda: at.solve(change, rtol)[0], jnp.zeros_like(y))
@@ -215,9 +241,7 @@ def _is_regular(
         # The first round's growth depends on the units, and the later ones' do not.
         counted = going & (last.rounds > 0)
         squares = last.squares + jnp.where(counted, growth**2, 0)
-        slight = is_negligible(growth, MAX_CHANGE, at.direct) & (
-            counted | (not at.direct)
-        )
+        slight = is_negligible(growth, MAX_CHANGE, wary) & (counted | (not wary))
         going &= ~slight & (last.rounds < SAMPLES)
         v = jnp.where(units < jnp.inf, v / nonzero_or_one(growth), 0)
         return _Power(v, squares, last.rounds + 1, going)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from .._compile.devices import place_in_span
 from .._compile.unstable import unvmap_any
 from .._core.vectors import Count, Flag, Scalar, Vector, maxima, norm, zeros_after
-from .backend import Matvec
+from .backend import ROUGH, Matvec
 from .iterations import Cycle, conjugate_gradients, conjugate_residuals, short_residuals
 
 # Up to each number of unknowns, the basis holds this many vectors; beyond, the last few.
@@ -47,7 +47,7 @@ class _Restart(NamedTuple):
     size: Scalar
     steps: Count
     conjugate: Flag
-    rounded: Flag
+    excused: Flag
     active: Flag
 
 
@@ -69,6 +69,7 @@ def iterate(matrix: Scaled, b: Vector, rtol: Any, max_steps: Any) -> tuple[Vecto
     b = b / unit
     size = norm(matrix.weights * b)
     target = jnp.asarray(rtol, size.dtype) * size
+    small, rough = jnp.finfo(b.dtype).eps ** (1 / 3) * size, ROUGH * size
 
     def restart(state: _Restart) -> _Restart:
         budget = jnp.where(state.active, max_steps - state.steps, 0)
@@ -78,24 +79,33 @@ def iterate(matrix: Scaled, b: Vector, rtol: Any, max_steps: Any) -> tuple[Vecto
         size = norm(matrix.weights * residual)
         # In exact arithmetic the recurrence and the true residual agree.
         rounded = (size > state.size / 2) & (size > 1.5 * cycle.claimed)
+        # They also part where conjugate gradients nearly break down.
+        broke = rounded & was_conjugate & ~(state.size <= small)
+        rounded &= ~broke
+        # Rounding asks for a small correction, and a singular matrix for a huge one.
+        so_far, more = maxima(state.x, cycle.x)
+        slight = jnp.where(
+            state.size <= small, 1, jnp.where(state.size <= rough, ROUGH, 0)
+        )
+        excused = jnp.where(
+            state.active, rounded & (more < slight * so_far), state.excused
+        )
         progress = size < _STALLED * state.size
         steps = state.steps + cycle.steps
-        conjugate = was_conjugate & (cycle.claimed <= target)
+        conjugate = was_conjugate & (cycle.claimed <= target) & ~broke
         keep = lambda new, old: jnp.where(state.active & (size < state.size), new, old)
         size = keep(size, state.size)
-        rounded = jnp.where(state.active, rounded, state.rounded)
         active = state.active & (size > target) & (steps < max_steps) & ~rounded
         active &= progress | (was_conjugate & ~conjugate)
         x, residual = keep(x, state.x), keep(residual, state.residual)
-        return _Restart(x, residual, size, steps, conjugate, rounded, active)
+        return _Restart(x, residual, size, steps, conjugate, excused, active)
 
     no, steps, x = jnp.zeros_like(size, bool), jnp.int32(0), zeros_after(b)
     start = _Restart(
         x, b, size, steps, no | matrix.symmetric | matrix.short, no, size > target
     )
     end = jax.lax.while_loop(lambda s: unvmap_any(s.active), restart, start)
-    small = end.size <= jnp.finfo(b.dtype).eps ** (1 / 3) * size
-    ok = jnp.isfinite(size) & ((end.size <= target) | (end.rounded & small))
+    ok = jnp.isfinite(size) & ((end.size <= target) | end.excused)
     return jnp.where(jnp.isfinite(size), end.x * unit, jnp.nan), ok
 
 

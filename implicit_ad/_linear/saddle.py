@@ -25,20 +25,40 @@ from .._core.vectors import (
     noise,
     nonzero_or_one,
 )
-from .backend import Backend, Factors, Matvec, Operator, map_products
-from .spectrum import rank_tolerance
+from .backend import SLACK, Backend, Factors, Matvec, Operator, map_products
+from .probes import SAMPLES
+from .spectrum import null_tolerance
 
 # What is added is at first the precision to the power of two thirds, well above the
 # rounding of a factorisation. Each of these reductions takes a further third.
 _MAX_REDUCTIONS = 4
-_TEST_STEPS = 4
 
 
 class _Regularisation(NamedTuple):
-    """The `inner` factors of the matrix with `delta` added."""
+    """The `inner` factors of the matrix with `delta` added. It is `tested` unless an
+    iteration could not solve with them."""
 
     inner: Factors
     delta: Scalar
+    tested: Flag
+
+
+class _Stall(NamedTuple):
+    """What refinement has left of a random `residual` in the rows, after some `steps`."""
+
+    residual: Vector
+    solved: Flag
+    steps: Count
+
+
+class _Trial(NamedTuple):
+    """Of several such `samples`: whether refinement stalled on the last, and whether that
+    was on independent rows."""
+
+    stalled: Flag
+    felt: Flag
+    solved: Flag
+    samples: Count
 
 
 class Regularised(Backend):
@@ -73,7 +93,11 @@ class Regularised(Backend):
 
     def accuracy(self, dtype: Any) -> Any:
         # The multipliers may be far larger than the unknowns, whose digits count too.
-        return float(jnp.finfo(dtype).eps) if self.direct else self.inner.accuracy(dtype)
+        return (
+            float(jnp.finfo(dtype).eps)
+            if self.direct
+            else self.inner.accuracy(dtype) / SLACK
+        )
 
     def factorise(self, operator: Operator) -> Factors:
         eps, searches = float(jnp.finfo(self.scales.dtype).eps), self.delta == 0
@@ -82,31 +106,33 @@ class Regularised(Backend):
         point = operator.point if self.scales.size == self.n else ()
 
         def factorised(delta: Scalar) -> _Regularisation:
-            scaled = Operator(self._scaled(operator.matvec, delta), self.scales, point)
+            matvec = self._scaled(operator.matvec, delta)
+            scaled = Operator(matvec, self.scales, point, balanced=True)
             if operator.packed is not None:
                 packed = operator.packed.scaled(self._balanced(delta), -self._more(delta))
                 scaled = replace(scaled, packed=packed)
-            return _Regularisation(self.inner.factorise(scaled), delta)
+            return _Regularisation(self.inner.factorise(scaled), delta, jnp.array(True))
 
         def attempt(last: tuple[_Regularisation, Count, Flag]) -> tuple:
             reductions = last[1] + 1
             found = factorised(
                 jnp.where(reductions > 0, eps ** (1 / 3) * last[0].delta, delta)
             )
-            tested = searches & (reductions < _MAX_REDUCTIONS)
-            return found, reductions, self._is_felt(found, operator.matvec, tested)
+            wanted = searches & (reductions < _MAX_REDUCTIONS)
+            trial = self._try(found, operator.matvec, wanted)
+            return found._replace(tested=trial.solved), reductions, trial.felt
 
         if self.scales.size == self.n:
             found = factorised(delta)
         else:
             start = blank(lambda: factorised(delta)), jnp.int32(-1), jnp.array(True)
             found = jax.lax.while_loop(lambda last: last[2], attempt, start)[0]
-        return Factors(found, found.inner.singular)
+        return Factors(found, found.inner.singular | ~found.tested)
 
     def solve(
         self, factors: Factors, matvec: Matvec, b: Vector, transpose: bool, rtol: Any
     ) -> tuple[Vector, Flag]:
-        inner, delta = factors.data
+        inner, delta, _ = factors.data
         scales, scaled = self._balanced(delta), self._scaled(matvec, delta)
         x, ok = self.inner.solve(inner, scaled, scales * b, False, rtol)
         return scales * x, ok
@@ -116,8 +142,9 @@ class Regularised(Backend):
         return self.scales * direction, known
 
     def is_doubtful(self, factors: Factors) -> Flag:
-        """Whether some rows turned out to be independent by under half the digits."""
-        return factors.data.delta < jnp.finfo(self.scales.dtype).eps / 2
+        """Whether some rows may be independent by under half the digits."""
+        _, delta, tested = factors.data
+        return ~tested | (delta < jnp.finfo(self.scales.dtype).eps / 2)
 
     @property
     def _most(self) -> float:
@@ -142,25 +169,33 @@ class Regularised(Backend):
         scales, more = self._balanced(delta), self._more(delta)
         return lambda v: scales * matvec(scales * v) - more * v
 
-    def _is_felt(self, found: _Regularisation, matvec: Matvec, wanted: Flag) -> Flag:
-        """Whether refinement stalls on rows that are independent beyond rounding."""
-        eps, factors = (
-            jnp.finfo(self.scales.dtype).eps,
-            Factors(found, found.inner.singular),
-        )
+    def _try(self, found: _Regularisation, matvec: Matvec, wanted: Flag) -> _Trial:
+        """Whether refinement stalls on rows that are independent beyond rounding.
 
-        def refine(last: tuple[Vector, Count]) -> tuple[Vector, Count]:
-            x, _ = self.solve(factors, matvec, last[0] / self.scales, False, None)
-            return jnp.where(self._rows, found.delta * x / self.scales, 0), last[1] + 1
+        Dependent rows stall it too, and may by chance hide the others in one sample.
+        """
+        eps, factors = jnp.finfo(self.scales.dtype).eps, Factors(found, jnp.array(False))
+        remains = lambda residual: maxima(residual)[0] > eps**0.6
 
-        remains = lambda residual: wanted & (maxima(residual)[0] > eps**0.6)
-        start = jnp.where(self._rows, noise(self.scales, 2), 0), jnp.int32(0)
-        going = lambda last: remains(last[0]) & (last[1] < _TEST_STEPS)
-        residual, _ = jax.lax.while_loop(going, refine, start)
-        force = jnp.where(self._rows, 0, self.scales * matvec(self.scales * residual))
-        pull, size = length(force), length(residual)
-        least = self.caution * rank_tolerance(self.n, eps)
-        return remains(residual) & (size < jnp.inf) & (pull > least * size)
+        def refine(last: _Stall) -> _Stall:
+            x, ok = self.solve(factors, matvec, last.residual / self.scales, False, None)
+            residual = jnp.where(self._rows, found.delta * x / self.scales, 0)
+            return _Stall(residual, ok, last.steps + 1)
+
+        def sample(last: _Trial) -> _Trial:
+            start = jnp.where(self._rows, noise(self.scales, 2 + last.samples), 0)
+            going = lambda x: remains(x.residual) & x.solved & (x.steps < SAMPLES)
+            first = _Stall(start, jnp.array(True), jnp.int32(0))
+            residual, solved, _ = jax.lax.while_loop(going, refine, first)
+            force = jnp.where(self._rows, 0, self.scales * matvec(self.scales * residual))
+            pull, size = length(force), length(residual)
+            stalled = solved & remains(residual) & (size < jnp.inf)
+            felt = stalled & (pull > self.caution * null_tolerance(self.n, eps) * size)
+            return _Trial(stalled, felt, solved, last.samples + 1)
+
+        going = lambda last: last.stalled & ~last.felt & (last.samples < SAMPLES)
+        start = _Trial(wanted, jnp.array(False), jnp.array(True), jnp.int32(0))
+        return jax.lax.while_loop(going, sample, start)
 
 
 class Reduced(Backend):
@@ -207,7 +242,8 @@ class Reduced(Backend):
             rest = matmul(jacobian, v[:n]) - d * v[n:]
             return jnp.concatenate([top + matmul(v[n:], jacobian), rest])
 
-        factors = self.inner.factorise(Operator(matvec, matrix[0], (), matrix))
+        reduced = Operator(matvec, matrix[0], (), matrix, balanced=operator.balanced)
+        factors = self.inner.factorise(reduced)
         return Factors((factors, eliminated), factors.singular)
 
     def solve(self, factors: Factors, _: Any, b: Vector, __: Any, ___: Any) -> tuple:

@@ -30,19 +30,20 @@ def spectrum(factor: Array, matrix: Array, gram: Flag, plain: bool) -> tuple:
     rotated = plain or n <= _MAX_ROTATED
     sigma, vectors = jacobi(either)[:2] if rotated else in_turn(library, either)
     values = jnp.where(gram, sigma, sigma - shift)
-    values = jnp.where(is_null(values, sigma.max()), 0, values)
+    least = rank_tolerance(n, jnp.finfo(values.dtype).eps) * sigma.max()
+    values = jnp.where(jnp.abs(values) <= least, 0, values)
     return jnp.where(gram, values**2, values), vectors
 
 
+def null_tolerance(n: int, eps: Any) -> Any:
+    """The most that an error of `eps` in each entry moves a singular value of `n`
+    columns, beside the largest (Weyl). Only a smaller one may be left out of an answer."""
+    return n**0.5 * eps
+
+
 def rank_tolerance(n: int, eps: Any) -> Any:
-    """The relative change that rounding may make in a singular value of `n` columns."""
-    return 4 * n**0.5 * eps
-
-
-def is_null(values: Vector, largest: Array) -> Array:
-    """Which singular values or eigenvalues rounding cannot tell from zero."""
-    eps = jnp.finfo(values.dtype).eps
-    return jnp.abs(values) <= rank_tolerance(len(values), eps) * largest
+    """The same with the rounding of a factorisation, which may make a pivot of a zero."""
+    return 4 * null_tolerance(n, eps)
 
 
 def jacobi(matrix: Array) -> tuple[Vector, Array, Array]:

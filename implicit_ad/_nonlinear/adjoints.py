@@ -209,7 +209,8 @@ def _implicit(problem: Problem, y: Vector, backend: Backend, run: Run) -> Vector
     linearise = problem.linearise_for_rule if backend.dense else None
     on_failure = OnFailure.RAISE if run.throw else OnFailure.FLAG
     residual = trace(lambda problem, y: problem.residual(y), problem, y)
-    rule = Rule(backend, on_failure, run._evidence, linearise, problem.is_gradient)
+    traits = {"hessian": problem.is_gradient, "fit": problem.is_fit}
+    rule = Rule(backend, on_failure, run._evidence, linearise, **traits)
     return root_of(rule, y, residual)
 
 

@@ -93,6 +93,7 @@ class Check:
             rounding=jax.jit(lambda y, seed: self._rounding(y, seed)),
             inexact=self._inexact,
             minimises=problem.minimises,
+            fit=problem.is_fit,
         )
         verdict, uneven, lower = verify(claim), jnp.array(False), offer.y
         if problem.accuracy.has_fields:

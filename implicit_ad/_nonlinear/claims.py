@@ -41,6 +41,7 @@ class Claim(NamedTuple):
             Unless `seed` is positive, a field's tiny entries are rounded as they are.
         inexact: The residual comes from a solve or from the host, and so is noisy.
         minimises: It is a gradient.
+        fit: It is that of a sum of squares.
         linear: It is known to be, so that it has no pole or fold.
     """
 
@@ -56,6 +57,7 @@ class Claim(NamedTuple):
     rounding: Callable[[Vector, Any], Vector]
     inexact: bool
     minimises: bool
+    fit: bool
     linear: bool = False
 
     @property
@@ -68,6 +70,7 @@ class Bound(NamedTuple):
 
     Attributes:
         answer: The point to return or to go on from.
+        correction: Newton's, from the claim to the nearest solution.
         rounding: That of each equation.
         noise: The error to which it leads.
         determined: That leaves two correct digits.
@@ -78,6 +81,7 @@ class Bound(NamedTuple):
     """
 
     answer: Point
+    correction: Vector
     rounding: Vector
     noise: Vector
     determined: Flag

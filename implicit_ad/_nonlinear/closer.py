@@ -64,7 +64,7 @@ def look_closer(
     size = claim.scale.size
     (relative,) = maxima(found.largest / size)
     determined = conditioning.regular & (relative <= MAX_NOISE)
-    if claim.minimises and jacobian.direct:
+    if claim.fit:
         determined = inverts(jacobian, conditioning.response, size, determined)
     if not claim.linear:
         multiple = lambda: flattens(claim, TWO_DIGITS / relative * found.largest)
@@ -170,6 +170,7 @@ def _not_isolated(claim: Claim, sampler: Sampler, rows: Vector, bound: Bound) ->
         flat = _if_flat(claim, jax.vmap(step)(jobs[probes]) - solutions[probes], rows)
     return bound._replace(
         answer=select(improves | ~located, corrected, point),
+        correction=correction,
         noise=largest,
         determined=determined & (consistent | located),
         located=located,

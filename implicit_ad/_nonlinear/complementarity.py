@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from .._core.vectors import Scalar, Vector, nonzero_or_one
 from .._linear.probes import row_norms
 from .bounds import Held
+from .claims import EXPLAINED
 from .problem import Problem
 
 
@@ -36,11 +37,15 @@ class Complementarity(Problem):
         norms = jnp.where((norms > 0) & (norms < jnp.inf), norms, jnp.abs(values))
         return replace(self, weights=sizes / jnp.where(norms > 0, norms, 1))
 
-    def solved(self, y: Vector) -> "Complementarity":
-        """Itself, with the active set at `y`. A bound that does not press is inactive."""
+    def solved(self, y: Vector, noise: Vector | None = None) -> "Complementarity":
+        """Itself, with the active set at `y`. A bound is inactive unless it presses by
+        more than rounding explains, its own or the `noise` that it leaves in `y`."""
         box: Any = self.box
         margin, force = self.accuracy.at(y).accept_tol, self.weights * self.fn(y)[0]
         rounding = 32 * self.layout.eps * self.accuracy.at(y).size
+        if noise is not None:
+            _, change = jax.jvp(lambda y: self.fn(y)[0], (y,), (noise,))
+            rounding = jnp.fmax(rounding, EXPLAINED * jnp.abs(self.weights * change))
         pressing = jnp.abs(force) > jnp.maximum(
             rounding, jnp.abs(box.clip(y - force) - y)
         )

@@ -72,6 +72,11 @@ class Problem(eqx.Module):
         """`Rule.linearise`, if the Jacobian has a better form than JAX's."""
         return None
 
+    @property
+    def is_fit(self) -> bool:
+        """Whether its objective is a sum of squares."""
+        return isinstance(self, Fit)
+
 
 class FixedPoint(Problem):
     """`y = fn(y)`."""

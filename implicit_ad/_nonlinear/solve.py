@@ -166,7 +166,8 @@ def _complement(inputs: tuple, settings: tuple) -> tuple[Outcome, dict]:
         )
         y = jnp.where(code == Code.success, centre.y, exact)
         outcome = replace(outcome, y=y, code=code, evidence=centre.evidence)
-    solved = replace(problem, smoothing=smoothing).solved(outcome.y)
+    noise = outcome.evidence.noise.astype(y.dtype) * outcome.evidence.units
+    solved = replace(problem, smoothing=smoothing).solved(outcome.y, noise)
     found = {"weights": problem.weights, "held": solved.held}
     return outcome, found | {"smoothing": smoothing, "exact": exact}
 

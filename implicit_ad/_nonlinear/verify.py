@@ -61,7 +61,7 @@ class _Surroundings(NamedTuple):
 def verify(claim: Claim) -> Verdict:
     """Whether `claim` is a solution."""
     point, jacobian, correction = claim.point, claim.jacobian, claim.correction
-    conditioning = Conditioning.of(jacobian, claim.scale.unit, claim.minimises)
+    conditioning = Conditioning.of(jacobian, claim.scale.unit, claim.fit)
     rows, remainder = conditioning.rows, point.residual + jacobian.product(correction)
     error = jnp.abs(correction)
     if not jacobian.direct:
@@ -163,7 +163,18 @@ def _at_first_sight(
         flat = flat.at[0].set(conditioning.response)
     answer = select(corrected.merit < jnp.inf, corrected, claim.point)
     yes = jnp.array(True)
-    return Bound(answer, rounding, noise, yes, located, yes, ~yes, flat), clear
+    bound = Bound(
+        answer=answer,
+        correction=claim.correction,
+        rounding=rounding,
+        noise=noise,
+        determined=yes,
+        located=located,
+        isolated=yes,
+        ran_away=~yes,
+        flat=flat,
+    )
+    return bound, clear
 
 
 def _surroundings(
@@ -204,11 +215,11 @@ def _evidence(
     """For the derivative. The correction leaves as much error as it does residual."""
     before, after = map(conditioning.level, (claim.point.residual, corrected.residual))
     moved = ~everywhere(bound.answer.y == claim.point.y)
-    left = jnp.where(moved, jnp.fmin(after / before, 1), 1) * claim.correction
+    share = jnp.where(moved & bound.isolated, jnp.fmin(after / before, 1), 1)
     regular = conditioning.regular & bound.isolated
     # An infinite response is how a singular matrix shows, whatever the backend.
     response = jnp.where(bound.isolated, conditioning.response, jnp.inf)
-    error, scale = jnp.where(bound.isolated, left, 0), claim.scale
+    error, scale = share * bound.correction, claim.scale
     tested = Conditioning(conditioning.rows, response, regular)
     return Evidence.of(
         error, bound.noise, scale.unit, scale.size, tested, linear=claim.linear

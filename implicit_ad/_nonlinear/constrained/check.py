@@ -25,14 +25,14 @@ from ..._linear.conditioning import Factorised, resolution, sample_rounding
 from ..._linear.regularity import Evidence
 from ..._linear.saddle import Regularised
 from ..._linear.whitening import finer_than
-from ..accuracy import Scale
+from ..accuracy import REACH, Scale
 from ..claims import Claim, Point
 from ..problem import is_first_order
 from ..saddles import curving_down, descend
 from ..verify import verify
 from .attempts import Best
 from .conditions import Conditions
-from .newton import equilibration
+from .newton import ROUNDING, equilibration
 from .program import Program
 
 # A broken constraint's square weighs this much beside the curvature of the Lagrangian.
@@ -118,15 +118,22 @@ def judge(
         rounding=jax.jit(rounding),
         inexact=has_own_tolerance(functions),
         minimises=True,
+        fit=problem.is_fit,
         linear=program.quadratic and smoothing is None,
     )
     verdict = verify(claim)
     # Rows that are nearly dependent, but not quite, leave the rank in doubt.
     clear = verdict.bound.isolated | ~regularised.is_doubtful(jacobian.factors)
     bound = verdict.bound._replace(determined=verdict.bound.determined & clear)
-    ok = (
-        solved & verdict.ok & clear & _keeps_its_active_set(program, best, bound.answer.y)
+    ok = solved & verdict.ok & clear
+    ok &= _keeps_its_active_set(program, best, bound.answer.y)
+    # However slightly a row is broken, it may contradict the others. So it is to bind.
+    enters = (
+        ok
+        & (not claim.inexact)
+        & _broken(program, best, verdict.evidence, bound.answer.y)
     )
+    ok &= ~enters.any()
     # The steps stop short where their matrix is damped, as at a degenerate minimum. Then
     # Newton's own go on, from nearby or, for a quadratic, from anywhere.
     onward = bound.answer.y
@@ -140,6 +147,8 @@ def judge(
         onward, polishing = jnp.where(far, whole, onward), polishing | far
     polishing &= solved & ~ok & ~bound.ran_away & (onward != z).any()
     polishing &= _keeps_its_active_set(program, best, onward)
+    polishing |= enters.any()
+    binding = best.binding.at[: enters.size].set(on | enters)
 
     along = _Along(program, claim, jacobian, best.binding, scales)
     falls, lower = jnp.array(False), z
@@ -153,7 +162,7 @@ def judge(
     )
     evidence = verdict.evidence.with_factors(backend, jacobian.factors).only_if(ok)
     answer = jnp.where(ok, bound.answer.y, jnp.where(polishing, onward, z))
-    return Tested(answer, best.binding, scales, evidence, failure, polishing, lower[:n])
+    return Tested(answer, binding, scales, evidence, failure, polishing, lower[:n])
 
 
 def _without_noise(operator: Operator, fit: Any, y: Vector, free: Mask) -> Operator:
@@ -182,6 +191,18 @@ def _keeps_its_active_set(program: Program, best: Best, z: Vector) -> Flag:
     return jnp.where(
         binding, equal | (z[n:] >= 0), program.constraints(z[:n]) <= room
     ).all()
+
+
+def _broken(program: Program, best: Best, evidence: Evidence, z: Vector) -> Mask:
+    """The general rows that do not bind, and yet are broken by more than the error of `z`
+    and their own rounding explain."""
+    n, eps = best.y.size, program.problem.layout.eps
+    steps = (jnp.abs(evidence.error) + jnp.abs(evidence.noise)) * evidence.units
+    (error,) = maxima(
+        jnp.where(evidence.sizes < jnp.inf, steps, 0)[:n] / best.units.sizes
+    )
+    room = (REACH * error + ROUNDING * eps) * program.split(best.units.rows)[0]
+    return ~program.split(best.binding)[0] & (program.constraints(z[:n]) > room)
 
 
 class _Along(NamedTuple):
@@ -238,7 +259,8 @@ class _Along(NamedTuple):
 def _scale(program: Program, best: Best, moving: Mask) -> Scale:
     """The unknowns' own, and then the multipliers', whose errors do not count.
 
-    One that is not `moving` has the identity for its equation, in any units.
+    One that is not `moving` has the identity for its equation. Its unit gives that the
+    size of the others, so that an iteration neither neglects it nor stops by it.
     """
     scale = program.problem.accuracy.at(best.y).spread()
     natural = best.units.objective / best.units.rows
@@ -248,9 +270,12 @@ def _scale(program: Program, best: Best, moving: Mask) -> Scale:
         jax.tree.map(lambda _: any_error, scale), own_size=own, unit=own, sizeless=own < 0
     )
     scale = jax.tree.map(lambda *parts: jnp.concatenate(parts), scale, multipliers)
-    size, unit = jnp.where(moving, scale.size, jnp.inf), jnp.where(moving, scale.unit, 1)
+    neutral = jnp.sqrt(best.units.objective)
     return replace(
-        scale, size=size, unit=unit, own_size=jnp.where(moving, scale.own_size, 1)
+        scale,
+        size=jnp.where(moving, scale.size, jnp.inf),
+        unit=jnp.where(moving, scale.unit, neutral),
+        own_size=jnp.where(moving, scale.own_size, neutral),
     )
 
 

@@ -27,6 +27,10 @@ class Conditions(Problem):
     exact: Vector | None = None
     is_gradient = True
 
+    @property
+    def is_fit(self) -> bool:
+        return self.program is not None and self.program.problem.is_fit
+
     def held(self) -> Held | None:
         program: Any = self.program
         if program.problem.box is None:

@@ -107,6 +107,7 @@ class Loop:
         # A saddle must not pass for the best iterate of a later attempt.
         objective = jnp.where(attempt.done, best.objective, jnp.inf)
         best = best._replace(y=tested.z[:n], multipliers=multipliers, objective=objective)
+        best = best._replace(binding=tested.binding)
         y = attempts.inside(self.program, tested.restart, attempt.typical)
         history = loop.history
         if history is not None:
