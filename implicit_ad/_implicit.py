@@ -189,7 +189,9 @@ def _root_jvp(rule: Rule, primals: tuple, tangents: tuple) -> tuple[Vector, Vect
         matvec = sealed(lambda: Operator.jacobian(fn, y)[1].matvec)
         return differentiable_solve(solve, matvec, sealed(lambda: -change(dot)))
 
-    if not (rule.hessian and backend.checked and y.dtype == jnp.float32):
+    # Tangents in float16 have no range to spare for the scale below.
+    narrow = any(t.dtype == jnp.float16 for t in jax.tree.leaves(consts_dot))
+    if narrow or not (rule.hessian and backend.checked and y.dtype == jnp.float32):
         return y, tangent(consts_dot)
     # A cotangent is divided by the Hessian on its way, and could underflow unseen. A
     # power of two near the root of its size shares that fall equally with the tangents.

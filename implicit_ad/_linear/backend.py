@@ -69,8 +69,8 @@ class Operator:
         entries: Those on a `SymbolicLU`'s pattern.
         factored: `matvec` goes through factors, and so is more exact than `dense`.
         packed: The sparse matrix itself, which a `BandLU` needs.
-        balanced: It has been scaled by the sizes of its terms. So an entry that is small
-            has cancelled, and scaling it up would make a flat direction look like any other.
+        unit_terms: The terms of each entry are at most about one, so that an entry as
+            small as their rounding has cancelled.
     """
 
     matvec: Matvec
@@ -80,7 +80,7 @@ class Operator:
     entries: Array | None = None
     factored: bool = False
     packed: Packed | None = None
-    balanced: bool = False
+    unit_terms: bool = False
 
     @classmethod
     def of(cls, matrix: Inexact[Array, "n n"]) -> "Operator":

@@ -31,7 +31,7 @@ from .._core.vectors import (
     nonzero_or_one,
     zeros_after,
 )
-from .backend import Backend, Factors, Matvec, Operator
+from .backend import ROUGH, Backend, Factors, Matvec, Operator
 from .probes import SAMPLES, row_norms
 
 # `solve(b, rtol)` gives `x`, and whether the matrix is regular and the solve converged.
@@ -245,19 +245,24 @@ def resolution(like: Vector) -> float:
     """The relative residual below which an iterative solve has seen every direction.
 
     Along any one, a random vector has about 1 / sqrt(n) of its length. It has less than
-    this fraction of that with about this probability.
+    this fraction of that with about this probability. A few unknowns can afford more.
     """
     fraction = jnp.finfo(like.dtype).eps ** (1 / 6)
-    return float(fraction / (like.size * place_in_span()[1]) ** 0.5)
+    return min(float(fraction / spread(like)), ROUGH**2)
 
 
-def is_negligible(estimate: Scalar, limit: Any, direct: bool) -> Flag:
+def spread(like: Vector) -> float:
+    """How much more a vector that lines up with a matrix does than a random one."""
+    return (like.size * place_in_span()[1]) ** 0.5
+
+
+def is_negligible(estimate: Scalar, limit: Any, direct: Any) -> Flag:
     """Whether an `estimate` from one random vector is safely below `limit`.
 
     It falls short by a factor with about the reciprocal of that as its probability. An
     iterative solver that has converged on it already vouches for some digits.
     """
-    return estimate <= limit * (1e-3 if direct else 0.05)
+    return estimate <= limit * jnp.where(direct, 1e-3, 0.05).astype(estimate.dtype)
 
 
 def sample_rounding(fn: Callable, y: Vector, units: Vector, seed: Any) -> Vector:

@@ -121,30 +121,39 @@ class DenseLU(Equilibrated):
 
 
 class Truncated(Backend):
-    """The pseudo-inverse. Pivots can hide a singular matrix, but its spectrum cannot."""
+    """The pseudo-inverse. Pivots can hide a singular matrix, but its spectrum cannot.
+
+    Attributes:
+        balances: Whether to scale the matrix first, as its units are not known. If
+            not, it is in the basis of a factorisation, and has the rounding of that too.
+    """
 
     name = "dense"
     dense = pins = True
+    balances: bool = eqx.field(static=True, default=True)
 
     def factorise(self, operator: Operator) -> Factors:
-        inverse = _pseudo_inverse(operator.matrix(), operator.balanced)
-        return Factors(inverse, jnp.array(False))
+        matrix = operator.matrix()
+        if operator.unit_terms:
+            # Scaling would make these as large as the rest.
+            matrix = jnp.where(jnp.abs(matrix) <= _least_pivot(matrix), 0, matrix)
+        return Factors(self._inverse(matrix), jnp.array(False))
 
     def solve(self, factors: Factors, _: Any, b: Vector, transpose: bool, __: Any) -> Any:
         return matmul(b, factors.data if transpose else factors.data.T), jnp.array(True)
 
-
-@functools.partial(jax.jit, static_argnames="balanced")
-def _pseudo_inverse(matrix: Matrix, balanced: bool) -> Matrix:
-    matrix = jnp.where(jnp.isfinite(matrix), matrix, 0)
-    ones = jnp.ones_like(matrix[0])
-    rows, columns = (ones, ones) if balanced else _balancing(matrix)
-    values, right, images = jacobi(rows[:, None] * matrix * columns[None])
-    largest = jnp.maximum(values.max(), 1) if balanced else values.max()
-    least = null_tolerance(len(values), jnp.finfo(values.dtype).eps) * largest
-    weights = jnp.where(values <= least, 0, 1 / values)[:, None]
-    inverse = matmul((weights * right).T, weights * images)
-    return columns[:, None] * inverse * rows[None]
+    @jax.jit
+    def _inverse(self, matrix: Matrix) -> Matrix:
+        matrix = jnp.where(jnp.isfinite(matrix), matrix, 0)
+        ones = jnp.ones_like(matrix[0])
+        rows, columns = _balancing(matrix) if self.balances else (ones, ones)
+        values, right, images = jacobi(rows[:, None] * matrix * columns[None])
+        least = null_tolerance(len(matrix), jnp.finfo(matrix.dtype).eps) * values.max()
+        if not self.balances:
+            least = _least_pivot(matrix) * jnp.maximum(values.max(), 1)
+        weights = jnp.where(values <= least, 0, 1 / values)[:, None]
+        inverse = matmul((weights * right).T, weights * images)
+        return columns[:, None] * inverse * rows[None]
 
 
 def _balancing(matrix: Matrix) -> tuple[Vector, Vector]:

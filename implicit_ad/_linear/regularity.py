@@ -29,6 +29,7 @@ from .conditioning import (
     inverts,
     is_negligible,
     sample_rounding,
+    spread,
 )
 from .probes import SAMPLES
 
@@ -104,6 +105,7 @@ class AtRoot(eqx.Module):
         regular: It is so for every point within the root's error.
         solvable: The backend could solve with it.
         product: One for a symmetric matrix that needs no call of the function.
+        fit: It is a fit's Hessian, whose `gain` is the square of the problem's.
     """
 
     factors: Factors
@@ -113,6 +115,7 @@ class AtRoot(eqx.Module):
     regular: Flag
     solvable: Flag
     product: Callable | None
+    fit: bool = eqx.field(static=True)
 
     @classmethod
     def of(
@@ -124,8 +127,8 @@ class AtRoot(eqx.Module):
         own: Any,
         fit: bool = False,
     ) -> "AtRoot":
-        """`own(y)` is the Jacobian of `fn` as an `Operator`, unless it is `None`. If
-        `fn` is the gradient of a `fit`, products with that are more exact than its entries."""
+        """`own(y)` is the Jacobian of `fn` as an `Operator`, unless it is `None`.
+        That of a `fit` has products that are more exact than its entries."""
         value, operator = Operator.jacobian(fn, y) if own is None else (None, own(y))
         if fit and not has_own_tolerance(fn.program.jaxpr):
             operator = dataclasses.replace(operator, factored=True)
@@ -145,7 +148,8 @@ class AtRoot(eqx.Module):
         if operator.factored and not backend.dense:
             solvable = inverts(at, conditioning.response, units, solvable)
         product = None if own is None else operator.matvec
-        return cls(at.factors, units, conditioning.rows, gain, regular, solvable, product)
+        rows = conditioning.rows
+        return cls(at.factors, units, rows, gain, regular, solvable, product, fit)
 
     def solve(self, backend: Backend, matvec: Matvec, b: Vector, transpose: bool) -> Any:
         """The solution with `matvec`, which is `J` or its `transpose`, and a code."""
@@ -185,12 +189,16 @@ class AtRoot(eqx.Module):
         start = _Refinement(jnp.zeros_like(b), b, one, one, self.gain, yes, yes, yes)
         end = jax.lax.while_loop(lambda state: unvmap_any(state.going), improve, start)
         # An error above the aim must be that of rounding, and not of a failed iteration.
-        rounding = SLACK * jnp.finfo(b.dtype).eps * end.gain
+        eps = jnp.finfo(b.dtype).eps
+        rounding = SLACK * eps * (jnp.sqrt(end.gain) if self.fit else end.gain)
         excused = backend.direct | (end.ok & (end.error <= rounding))
         most = jnp.maximum(aim, jnp.where(excused, TWO_DIGITS, 0))
         accurate = self.solvable & (end.error <= most)
+        # A direction that the test has missed, and this solve has met, must leave digits.
+        met = end.gain / spread(b)
+        missed = (ROUGH * met > self.gain) & (eps * met > MAX_NOISE)
         code = first_failure(
-            (~self.regular, Code.singular_derivative),
+            (~self.regular | missed, Code.singular_derivative),
             (~accurate, Code.unconverged_derivative),
         )
         return end.x, code
@@ -225,8 +233,8 @@ def _is_regular(
     """Whether the spectral radius of `J^-1 E` is small, by power iteration."""
     units = jnp.where(known.sizes < jnp.inf, known.units, jnp.inf)
     (gain,) = maxima(conditioning.response / units)
-    # An iteration converges on a fit's right-hand sides however weak a direction is.
-    wary = at.direct or at.operator.factored
+    # That an iteration converged vouches for nothing with a fit, or near singularity.
+    wary = (at.direct or at.operator.factored) | (gain > jnp.finfo(y.dtype).eps ** -0.5)
 
     def apply(last: _Power) -> _Power:
         rounding = at.operator.rounding(last.v, last.rounds)
@@ -241,7 +249,7 @@ def _is_regular(
         # The first round's growth depends on the units, and the later ones' do not.
         counted = going & (last.rounds > 0)
         squares = last.squares + jnp.where(counted, growth**2, 0)
-        slight = is_negligible(growth, MAX_CHANGE, wary) & (counted | (not wary))
+        slight = is_negligible(growth, MAX_CHANGE, wary) & (counted | ~wary)
         going &= ~slight & (last.rounds < SAMPLES)
         v = jnp.where(units < jnp.inf, v / nonzero_or_one(growth), 0)
         return _Power(v, squares, last.rounds + 1, going)

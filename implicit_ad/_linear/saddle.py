@@ -107,7 +107,7 @@ class Regularised(Backend):
 
         def factorised(delta: Scalar) -> _Regularisation:
             matvec = self._scaled(operator.matvec, delta)
-            scaled = Operator(matvec, self.scales, point, balanced=True)
+            scaled = Operator(matvec, self.scales, point, unit_terms=True)
             if operator.packed is not None:
                 packed = operator.packed.scaled(self._balanced(delta), -self._more(delta))
                 scaled = replace(scaled, packed=packed)
@@ -190,7 +190,9 @@ class Regularised(Backend):
             force = jnp.where(self._rows, 0, self.scales * matvec(self.scales * residual))
             pull, size = length(force), length(residual)
             stalled = solved & remains(residual) & (size < jnp.inf)
-            felt = stalled & (pull > self.caution * null_tolerance(self.n, eps) * size)
+            # Both the rows and the residual have been rounded.
+            least = 2 * self.caution * null_tolerance(self.n, eps)
+            felt = stalled & (pull > least * size)
             return _Trial(stalled, felt, solved, last.samples + 1)
 
         going = lambda last: last.stalled & ~last.felt & (last.samples < SAMPLES)
@@ -242,7 +244,7 @@ class Reduced(Backend):
             rest = matmul(jacobian, v[:n]) - d * v[n:]
             return jnp.concatenate([top + matmul(v[n:], jacobian), rest])
 
-        reduced = Operator(matvec, matrix[0], (), matrix, balanced=operator.balanced)
+        reduced = Operator(matvec, matrix[0], (), matrix, unit_terms=operator.unit_terms)
         factors = self.inner.factorise(reduced)
         return Factors((factors, eliminated), factors.singular)
 

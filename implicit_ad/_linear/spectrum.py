@@ -37,7 +37,7 @@ def spectrum(factor: Array, matrix: Array, gram: Flag, plain: bool) -> tuple:
 
 def null_tolerance(n: int, eps: Any) -> Any:
     """The most that an error of `eps` in each entry moves a singular value of `n`
-    columns, beside the largest (Weyl). Only a smaller one may be left out of an answer."""
+    columns, beside the largest (Weyl). An answer leaves out only smaller ones."""
     return n**0.5 * eps
 
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from .._core.vectors import Flag, Matrix, Vector, matmul, nonzero_or_one
 from .backend import Backend, Factors, Operator, map_products
 from .cholesky import cholesky
-from .dense import MAX_DENSE, DenseLU
+from .dense import MAX_DENSE, DenseLU, Truncated
 
 
 class Whitened(Backend):
@@ -32,9 +32,7 @@ class Whitened(Backend):
     def factorise(self, operator: Operator) -> Factors:
         basis = self._basis(operator.matrix())
         matrix = matmul(basis, map_products(operator.matvec, basis).T)
-        factors = self.inner.factorise(
-            dataclasses.replace(Operator.of(matrix), balanced=True)
-        )
+        factors = self.inner.factorise(Operator.of(matrix))
         return Factors((factors, basis), factors.singular)
 
     def solve(self, factors: Factors, _: Any, b: Vector, __: Any, rtol: Any) -> tuple:
@@ -44,7 +42,10 @@ class Whitened(Backend):
         return matmul(x, basis), ok
 
     def truncated(self, size: int) -> Backend:
-        return dataclasses.replace(self, inner=self.inner.truncated(size))
+        # Scaling would make a direction that is flat in this basis look like any other.
+        inner = self.inner.truncated(size)
+        inner = Truncated(balances=False) if isinstance(inner, Truncated) else inner
+        return dataclasses.replace(self, inner=inner)
 
     def _basis(self, matrix: Matrix) -> Matrix:
         """As rows. A direction that only constraints fix takes its scale from them."""

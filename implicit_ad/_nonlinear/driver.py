@@ -286,14 +286,17 @@ class Driver:
             spent = self._is_spent(loop.stats)
             found = check.judge(self.solver, start, stalled, course.entrywise, spent)
             stats, history = self._amended(loop, found)
-            return self._after(loop, found), found.verdict.evidence, stats, history
+            onward, more = self._after(loop, found)
+            stats = replace(stats, factorisations=stats.factorisations + more)
+            return onward, found.verdict.evidence, stats, history
 
         unchanged = course, loop.evidence, loop.stats, loop.history
         new = when(course.phase == Phase.check, judged, unchanged)
         return replace(loop, course=new[0], evidence=new[1], stats=new[2], history=new[3])
 
-    def _after(self, loop: LoopState, found: Judgement) -> Course:
-        """End, or go on from the corrected point, or start another attempt."""
+    def _after(self, loop: LoopState, found: Judgement) -> tuple[Course, Count]:
+        """End, or go on from the corrected point, or start another attempt, for which
+        the solver may need some factorisations."""
         problem, solver, course, best = self.problem, self.solver, loop.course, loop.best
         verdict, bound = found.verdict, found.verdict.bound
         more = ~verdict.ok & ~self._is_spent(loop.stats)
@@ -305,7 +308,8 @@ class Driver:
         retry &= course.attempt + 1 < solver._attempts
         resumes, attempt = more & promising, course.attempt + jnp.int32(retry)
 
-        anew = solver._origin(problem, self.y0, found.lower, attempt)
+        k = jnp.where(retry, attempt, 0)
+        anew, factorisations = solver._origin(problem, self.y0, found.lower, k)
         y = jnp.where(retry, anew, jnp.where(bound.ran_away, self.y0, best.y))
         y = problem.clip(jnp.where(verdict.ok | resumes, bound.answer.y, y))
         code = first_failure((course.code != 0, course.code), (True, Code.not_a_solution))
@@ -322,7 +326,7 @@ class Driver:
         )
         going = retry | resumes
         phase = jnp.where(verdict.ok, int(Phase.done), jnp.int32(Phase.finish))
-        return Course(
+        course = Course(
             phase=jnp.where(going, int(Phase.solve), phase),
             request=select(going, self._first(y), Request.at(y, gradient=True)),
             code=code,
@@ -334,6 +338,7 @@ class Driver:
             entrywise=course.entrywise | found.uneven,
             corrected=resumes & solver._polished,
         )
+        return course, factorisations
 
     def _amended(self, loop: LoopState, found: Judgement) -> tuple[Stats, History | None]:
         """The counts after a test. A success's last step ends at the point returned."""

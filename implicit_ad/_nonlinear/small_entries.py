@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._compile.devices import place_in_span
 from .._compile.trees import select, when
 from .._compile.unstable import unvmap_any
 from .._core.tolerance import Tolerance
 from .._core.vectors import Count, Flag, Scalar, Vector, maxima
 from .._linear.backend import ROUGH
+from .._linear.conditioning import spread
 from .._linear.probes import SAMPLES
 from .accuracy import ZERO
 from .claims import EXPLAINED, Claim, Point
@@ -49,12 +49,10 @@ def finish(
     """
     scale, bound = claim.scale, verdict.bound
     rows, response, _ = verdict.conditioning
-    # A residual that lines up with the inverse does this much more than a random one.
-    alignment = (rows.size * place_in_span()[1]) ** 0.5
 
     def worst_of(point: Point, sample: Vector, floor: Any = ZERO) -> Scalar:
         """The largest residual that is too large, over its row's norm, or zero."""
-        gain = jnp.where(bound.isolated, alignment * jnp.abs(response) / scale.unit, 0)
+        gain = jnp.where(bound.isolated, spread(rows) * jnp.abs(response) / scale.unit, 0)
         terms = jnp.maximum(sample / scale.eps, floor * rows)
         allowed = tolerance.rtol * terms + tolerance.atol / scale.unit * rows
         # Of so many equations, some have samples that are all far too small.

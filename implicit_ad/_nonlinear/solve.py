@@ -145,7 +145,7 @@ def _complement(inputs: tuple, settings: tuple) -> tuple[Outcome, dict]:
     def stage(y: Vector, k: Any) -> tuple[Vector, Outcome]:
         smoothed, steps = replace(problem, smoothing=k), 0
         if type(solver) is Robust and not problem.unrolled and y.size > _MAX_WITHOUT_PATH:
-            y, steps = as_solve(lambda: follow(smoothed, y, settings[0]))
+            y, steps = as_solve(lambda: follow(smoothed, y, settings[0], k))
         outcome = _iterate((smoothed, solver, y), settings)
         counts = {"factorisations": outcome.stats.factorisations + steps}
         return outcome.y, replace(outcome, stats=replace(outcome.stats, **counts))

@@ -215,6 +215,15 @@ RARE = {
     "factors do not resolve a fit's Hessian": (57, 94),
     "an iteration misses a fit's weakest direction": (53, 149),
     "constraints are independent by under half the digits": (86, 93),
+    "dependent rows hide a nearly dependent one": (86, 6),
+    "a small curvature is no zero": (86, 291),
+    "inequalities contradict each other by less than the tolerance": (81, 594),
+    "a bound presses only by the rounding of other equations": (98, 614),
+    "an iteration fails on nearly parallel rows": (77, 176),
+    "a refinement's iteration fails": (77, 296),
+    "a row that does not bind outweighs the rest": (65, 81),
+    "a stalled iteration has met a singular matrix": (65, 107),
+    "a random probe misses the weak direction": (31, 738),
 }
 
 

@@ -225,3 +225,36 @@ def test_an_ill_conditioned_fit_keeps_its_digits_under_a_constraint_that_binds()
     kappa = np.linalg.cond(powers / np.linalg.norm(powers, axis=0))
     allowed = 10 * kappa * np.finfo(float).eps
     np.testing.assert_allclose(powers @ sol.value, exact, rtol=allowed)
+
+
+def membrane(u, load):
+    slopes = jnp.diff(jnp.pad(u, 1)) * (len(u) + 1)
+    return (jnp.sum(slopes**2) / 2 + load * u.sum()) / (len(u) + 1)
+
+
+@jax.default_device("cpu")
+def test_the_steps_to_an_obstacle_do_not_grow_with_the_mesh():
+    n, depth, load = 4000, 0.5, 10.0
+
+    def solve(load):
+        sol = iad.minimise(membrane, jnp.zeros(n), load, bounds=(-depth, None))
+        return sol.value.sum() / (n + 1), sol
+
+    sol, slopes = value_and_slopes(solve, load)
+    # It touches the floor this far from each end, to within a cell.
+    edge = np.sqrt(2 * depth / load)
+    np.testing.assert_allclose(
+        sol.value.sum() / (n + 1), depth * (2 * edge / 3 - 1), 1 / n
+    )
+    np.testing.assert_allclose(slopes, -depth * edge / 3 / load, rtol=3 / (edge * n))
+    assert sol.stats["steps"] < 32 and sol.stats["factorisations"] < 64
+
+
+def test_a_minimum_may_be_any_point_at_which_the_objective_meets_a_floor():
+    """The Hessian of the Lagrangian then cancels, as in Hock and Schittkowski's 101."""
+    cost = lambda y, _: jnp.sum(jnp.array([3.1, 0.7, 1.9]) * y**2.5) + 1 / jnp.prod(y)
+    floor = lambda y, _: 30 - cost(y, None)
+    solve = lambda y0: iad.minimise(cost, y0, inequalities=floor, bounds=(0.1, 10)).value
+    starts = np.random.default_rng(0).uniform(3, 6, (8, 3))
+    for y in jax.jit(lambda starts: jax.lax.map(solve, starts))(starts):
+        np.testing.assert_allclose(cost(y, None), 30, rtol=CLOSE)

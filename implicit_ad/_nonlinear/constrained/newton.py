@@ -30,7 +30,7 @@ _FIRST_SHIFT, _MIN_SHIFT, _MAX_SHIFT, _GROWTH, _DECAY = 1e-4, 1e-12, 1e12, 8, 3
 ROUNDING = 10
 # Steps that took rows for independent where the test of success does not would leave it
 # huge multipliers. So they need this much more evidence.
-_CAUTION = 64
+_CAUTION = 32
 # The relative residual that an iterative solver may leave in a step.
 _FORCING = 1e-6
 

@@ -123,9 +123,11 @@ class Program(eqx.Module):
 
     @classmethod
     def of_bounds(cls, problem: Any, y: Vector) -> "Program":
-        """For the bounds of a `problem` alone, whose model is taken to be exact."""
+        """For the bounds of a `problem` alone, whose model is taken to be exact unless it
+        has an objective to search along."""
         none = trace(lambda _, y: y[:0], None, y)
-        return cls(problem, none, Rows((None, None)), linear=True, quadratic=True)
+        exact = not problem.minimises
+        return cls(problem, none, Rows((None, None)), linear=True, quadratic=exact)
 
     @property
     def factored(self) -> bool:

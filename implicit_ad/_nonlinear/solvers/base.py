@@ -98,9 +98,10 @@ class Method(AbstractNonlinearSolver):
         """Whether its first point needs a Jacobian."""
         return True
 
-    def _origin(self, problem: Problem, y0: Vector, reached: Vector, k: Array) -> Vector:
-        """Where attempt `k` starts."""
-        return y0
+    def _origin(self, problem: Problem, y0: Vector, reached: Vector, k: Array) -> tuple:
+        """Where attempt `k` starts, and how many factorisations it took to find that. If
+        `k` is zero the answer is not used."""
+        return y0, 0
 
 
 def inverse_slope(jacobian: Matvec, residual: Vector) -> Scalar:

@@ -159,11 +159,11 @@ class Robust(_LineSearch):
     def _descent(self, attempt: Count) -> Count:
         return jax.lax.select_n(attempt, *_DESCENTS.astype(np.int32))
 
-    def _origin(self, problem: Problem, y0: Vector, reached: Vector, k: Count) -> Vector:
+    def _origin(self, problem: Problem, y0: Vector, reached: Vector, k: Count) -> tuple:
         multiple = jax.lax.select_n(k, *_MULTIPLES.astype(y0.dtype))
         largest = problem.accuracy.largest_guess
         size = jnp.where(y0 == 0, jnp.where(largest > 0, largest, 1), y0)
-        return jnp.where(multiple == 1, y0, multiple * size * irregular(y0))
+        return jnp.where(multiple == 1, y0, multiple * size * irregular(y0)), 0
 
 
 def _gauss_newton(problem: Problem, at: Evaluation, last: Vector, start: Flag) -> Vector:

@@ -9,6 +9,7 @@ from ..._core.results import Code, first_failure
 from ..._core.vectors import Count, Flag, Scalar, Vector, dot, length, maxima
 from ..accuracy import PATIENCE
 from ..bounds import Box
+from ..constrained.path import follow
 from ..descents import dogleg, levenberg_marquardt
 from ..evaluation import Evaluation, Move, Request, Turn
 from ..problem import Fit, Problem
@@ -39,6 +40,18 @@ class _Progress(NamedTuple):
         return _Progress(jnp.where(lower, at.merit, self.merit), *rest)
 
 
+class _Contact(NamedTuple):
+    """How many unknowns are `free`, and how many steps in a row have changed that."""
+
+    free: Count
+    changes: Count
+
+    def after(self, at: Evaluation, stepped: Flag, start: Flag) -> "_Contact":
+        free = jnp.sum(at.free, dtype=jnp.int32)
+        changes = jnp.where(start | (free == self.free), 0, self.changes + 1)
+        return select(stepped | start, _Contact(free, changes), self)
+
+
 class _State(NamedTuple):
     """Steps lie within `length(step / unit) <= search.radius`. The request that is out
     may be `returning` to the search's start for its model, or `mending` a poor trial."""
@@ -48,6 +61,7 @@ class _State(NamedTuple):
     returning: Flag
     mending: Flag
     progress: _Progress
+    contact: _Contact | None
 
 
 class TrustRegion(Driven):
@@ -56,19 +70,23 @@ class TrustRegion(Driven):
     The step is Levenberg and Marquardt's or, with no dense model, a dogleg. In a curved
     valley a fit's poor trial is solved for again, with the residuals that it met: a
     second-order correction (Fletcher, 1982). Each attempt goes on from where the last
-    ended, or from a lower point that the check has found.
+    ended, or from a lower point that the check has found. On a mesh with bounds, it first
+    follows the interior path, and an attempt ends if the edge of the contact only creeps.
     """
 
     _attempts, _gauss_newton = 4, True
 
-    def _origin(self, problem: Problem, y0: Vector, reached: Vector, k: Count) -> Vector:
-        return reached
+    def _origin(self, problem: Problem, y0: Vector, reached: Vector, k: Count) -> tuple:
+        if not _may_creep(problem):
+            return reached, 0
+        return when(k > 0, lambda: follow(problem, reached), (reached, jnp.int32(0)))
 
     def _start(self, problem: Problem, y: Vector) -> _State:
         zero, no = jnp.zeros((), y.dtype), jnp.array(False)
         search = TrustRadius(zero, y, zero, zero, zero, zero, no)
         progress = _Progress(zero, zero, jnp.int32(0))
-        return _State(search, jnp.ones_like(y), no, no, progress)
+        contact = _Contact(jnp.int32(0), jnp.int32(0)) if _may_creep(problem) else None
+        return _State(search, jnp.ones_like(y), no, no, progress, contact)
 
     def _receive(self, problem: Problem, state: Any, at: Evaluation, turn: Turn) -> Move:
         at_start, last, unit = turn.start | state.returning, state.search, state.unit
@@ -96,17 +114,27 @@ class TrustRegion(Driven):
         search = TrustRadius._make([radius, y, merit, *trial, last.hidden])
         search, target = search.trying(problem, step, mendable & ~mending)
         progress = state.progress.after(problem, at, stepped, turn.start)
+        contact, creeps = state.contact, jnp.array(False)
+        if contact is not None:
+            contact = contact.after(at, stepped, turn.start)
+            creeps = (contact.changes >= PATIENCE) & (turn.attempt + 1 < self._attempts)
         futile = ~returning & ~mending & ~(maxima(step / at.scale.stop_tol)[0] > 1)
         code = first_failure(
             (at_start & ~at.fresh, Code.diverged),
             (futile | ~(radius > 0), Code.stalled),
             # A valley that is followed ever more slowly may have no end.
-            (progress.idle >= PATIENCE, Code.not_a_solution),
+            ((progress.idle >= PATIENCE) | creeps, Code.not_a_solution),
         )
         point = y + step if problem.box is None else problem.box.landed(y, step)
         point = jnp.where(returning | (code != 0), y, point)
         request = Request.at(point, jnp.where(returning, jnp.inf, target), code)
-        return Move(request, _State(search, unit, returning, mending, progress), stepped)
+        state = _State(search, unit, returning, mending, progress, contact)
+        return Move(request, state, stepped)
+
+
+def _may_creep(problem: Problem) -> bool:
+    """Whether a step frees only the neighbours of the unknowns that are free already."""
+    return problem.box is not None and problem.backend.name in ("sparse", "multigrid")
 
 
 def _descend(
