@@ -51,7 +51,7 @@ def choose(linear_solver: Any, system: System) -> Backend:
             _refuse_if_too_large(system)
         return Lineax.of(linear_solver, system)
     if isinstance(linear_solver, Krylov):
-        return Iterative.of(linear_solver, system)
+        return _krylov(linear_solver, system)
     if isinstance(linear_solver, SparseLU | Multigrid):
         multigrid = linear_solver if isinstance(linear_solver, Multigrid) else None
         policy = _policy(system, False, multigrid)
@@ -64,6 +64,16 @@ def choose(linear_solver: Any, system: System) -> Backend:
         )
         raise wrong_kind("linear_solver", wanted, linear_solver)
     return _automatic(system)
+
+
+def _krylov(settings: Krylov, system: System) -> Backend:
+    """Rounding stops an iteration long before it stops a factorisation. So a small matrix
+    has one in reserve, unless the user or a stepper has other plans for a failure."""
+    iterative = Iterative.of(settings, system)
+    small = system.y.size <= MAX_DENSE and not spanned.value
+    if not small or settings.max_steps or system.lenient or system.stepper:
+        return iterative
+    return Hybrid(iterative.name, iterative, dense_backend(system))
 
 
 def _automatic(system: System) -> Backend:

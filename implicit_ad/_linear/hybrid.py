@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import equinox as eqx
+
 from .._compile.calls import in_turn
 from .._compile.tracing import trace
 from .._compile.trees import when
@@ -18,7 +20,7 @@ _UNKNOWNS_PER_STEP = 5
 class Hybrid(Backend):
     """For a matrix that fits in memory, but that a few products may be enough for."""
 
-    name = "krylov+dense"
+    name: str = eqx.field(static=True)  # type: ignore[misc]
     direct = False
     iterative: Iterative
     reserve: Backend
@@ -28,7 +30,7 @@ class Hybrid(Backend):
         steps = max(_MIN_STEPS, system.y.size // _UNKNOWNS_PER_STEP)
         strict = dataclasses.replace(system, lenient=False)
         iterative = Iterative.of(Krylov(max_steps=steps), strict)
-        return cls(iterative, reserve, stepper=system.stepper)
+        return cls("krylov+dense", iterative, reserve, stepper=system.stepper)
 
     def factorise(self, operator: Operator) -> Factors:
         return self.iterative.factorise(operator)

@@ -35,18 +35,19 @@ _MIN_STEPS, _MAX_STEPS = 200, 20_000
 
 
 class Krylov(eqx.Module):
-    """A linear solver that needs only products with the Jacobian, and never forms it.
+    """A linear solver that needs only products with the Jacobian.
 
     It runs conjugate gradients if the matrix is symmetric, and a form of GMRES if it is
     not or if those fail. Equations much smaller than the rest are scaled up first. Each
     answer is checked against the true residual, and a solve that stalls is a failure.
+    Only then, and for at most 256 unknowns, is the matrix formed and factorised.
 
     Args:
         rtol: The residual to reach, relative to the right-hand side: by default 1e-12,
             or 1e-5 in float32. Where rounding prevents that, a small residual that can
             fall no further is accepted.
         max_steps: The most iterations in one solve: by default ten for each unknown,
-            but at least 200 and at most 20,000.
+            but at least 200 and at most 20,000. If you give it, no factorisation follows.
         symmetric: A promise that the matrix and the preconditioner are symmetric.
             Without a preconditioner, symmetry is detected and this is not needed.
         preconditioner: `preconditioner(y, args)` does its set-up and returns a linear

@@ -99,7 +99,8 @@ def solve(kind: Any, fn: Callable, y0: PyTree, args: Any, **keywords: Any) -> So
 
     evidence = outcome.evidence
     # What the test found of the Jacobian holds only if the rule has the same one.
-    if kind.minimises or kind is Complementarity or lenient or derivative is not backend:
+    modelled = kind in (Fit, Complementarity) or (kind.minimises and backend.dense)
+    if modelled or lenient or derivative is not backend:
         evidence = replace(evidence, conditioning=None, factors=None)
     if kind is Fit and derivative.dense:
         derivative = Whitened(derivative.name, derivative, y.size)

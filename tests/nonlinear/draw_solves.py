@@ -23,6 +23,8 @@ BACKENDS = {
     "lineax": (12, lx.LU()),
     "vmap": (3, None),
 }
+# As for a large problem, which has no factorisation in reserve.
+UNAIDED = {"unaided": (12, iad.Krylov(max_steps=200))}
 ANDERSON_STEPS = 4096
 
 
@@ -144,7 +146,7 @@ KINDS = {
 @functools.cache
 def program(kind, backend):
     solve, method = KINDS[kind]
-    linear_solver = BACKENDS[backend][1]
+    linear_solver = (BACKENDS | UNAIDED)[backend][1]
     default = linear_solver is None and kind != "robust_fixed_point"
     solver = None if default else method(linear_solver=linear_solver)
 

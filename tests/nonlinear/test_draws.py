@@ -224,12 +224,14 @@ RARE = {
     "a row that does not bind outweighs the rest": (65, 81),
     "a stalled iteration has met a singular matrix": (65, 107),
     "a random probe misses the weak direction": (31, 738),
+    "only the test of the value finds a minimum flat": (43, 532),
 }
 
 
 @pytest.mark.parametrize("place", RARE.values(), ids=RARE.keys())
 def test_no_success_is_false_where(place):
     (kind, _, backend), problem = PROGRAMS[place[0]], draw(*place)
+    backend = "unaided" if backend == "krylov" else backend
     (outcome,) = draw_solves.outcomes(kind, backend, [problem])
     assert false_success(problem, outcome) is None
 
