@@ -31,7 +31,7 @@ from .._core.vectors import (
     nonzero_or_one,
     zeros_after,
 )
-from .backend import ROUGH, Backend, Factors, Matvec, Operator
+from .backend import Backend, Factors, Matvec, Operator
 from .probes import SAMPLES, row_norms
 
 # `solve(b, rtol)` gives `x`, and whether the matrix is regular and the solve converged.
@@ -245,10 +245,9 @@ def resolution(like: Vector) -> float:
     """The relative residual below which an iterative solve has seen every direction.
 
     Along any one, a random vector has about 1 / sqrt(n) of its length. It has less than
-    this fraction of that with about this probability. A few unknowns can afford more.
+    this fraction of that with about this probability.
     """
-    fraction = jnp.finfo(like.dtype).eps ** (1 / 6)
-    return min(float(fraction / spread(like)), ROUGH**2)
+    return 1 / 400 / spread(like)
 
 
 def spread(like: Vector) -> float:

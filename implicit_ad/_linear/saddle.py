@@ -27,7 +27,7 @@ from .._core.vectors import (
 )
 from .backend import SLACK, Backend, Factors, Matvec, Operator, map_products
 from .probes import SAMPLES
-from .spectrum import null_tolerance
+from .spectrum import null_tolerance, rank_tolerance
 
 # What is added is at first the precision to the power of two thirds, well above the
 # rounding of a factorisation. Each of these reductions takes a further third.
@@ -143,8 +143,10 @@ class Regularised(Backend):
 
     def is_doubtful(self, factors: Factors) -> Flag:
         """Whether some rows may be independent by under half the digits."""
-        _, delta, tested = factors.data
-        return ~tested | (delta < jnp.finfo(self.scales.dtype).eps / 2)
+        (_, delta, tested), eps = factors.data, jnp.finfo(self.scales.dtype).eps
+        # A factorisation pins a row that has so little added, which hides it from the test.
+        pinned = jnp.sqrt(delta * self._most) < SLACK * rank_tolerance(1, eps)
+        return ~tested | pinned | (delta < eps / 2)
 
     @property
     def _most(self) -> float:

@@ -225,6 +225,7 @@ RARE = {
     "a stalled iteration has met a singular matrix": (65, 107),
     "a random probe misses the weak direction": (31, 738),
     "only the test of the value finds a minimum flat": (43, 532),
+    "a sparse factorisation pins a nearly dependent row": (88, 49),
 }
 
 
