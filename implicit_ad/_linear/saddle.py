@@ -144,7 +144,7 @@ class Regularised(Backend):
     def is_doubtful(self, factors: Factors) -> Flag:
         """Whether some rows may be independent by under half the digits."""
         (_, delta, tested), eps = factors.data, jnp.finfo(self.scales.dtype).eps
-        # A factorisation pins a row that has so little added, which hides it from the test.
+        # A factorisation pins a row with so little added, and so hides it from the test.
         pinned = jnp.sqrt(delta * self._most) < SLACK * rank_tolerance(1, eps)
         return ~tested | pinned | (delta < eps / 2)
 
