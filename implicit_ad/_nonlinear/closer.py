@@ -40,7 +40,7 @@ from .._linear.conditioning import (
 )
 from .._linear.probes import SAMPLES
 from .accuracy import REACH
-from .claims import EXPLAINED, Bound, Claim, is_explained
+from .claims import EXPLAINED, Bound, Claim, is_explained, ratio
 from .inexact import is_noise
 from .multiple import flattens, is_a_blur
 
@@ -71,9 +71,12 @@ def look_closer(
         determined &= ~when(determined & (relative > _SAFE), multiple, jnp.array(False))
     # A correction that is only noise would not improve the point.
     within = maxima(error / claim.tolerance)[0] <= 1
+    before, after = claim.point.residual, first.answer.residual
+    gains = ratio(after, before, conditioning.rows) < 1
+    gains &= ~is_explained(before, found.rounding)
     located = _is_located(claim, error, relative)
     bound = first._replace(
-        answer=select(within | ~located, first.answer, claim.point),
+        answer=select(within | gains | ~located, first.answer, claim.point),
         rounding=found.rounding,
         noise=found.largest,
         determined=determined,

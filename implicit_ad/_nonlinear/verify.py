@@ -32,11 +32,13 @@ class Verdict(NamedTuple):
 
     Attributes:
         unfinished: The point is no success yet, but more steps may do.
+        consistent: Its equations do not contradict each other.
         sample: The first of the equations' rounding errors.
     """
 
     ok: Flag
     unfinished: Flag
+    consistent: Flag
     bound: Bound
     evidence: Evidence
     conditioning: Conditioning
@@ -104,7 +106,15 @@ def verify(claim: Claim) -> Verdict:
     converging = ratio(corrected.residual, point.residual, rows) <= enough
     promising = ~claim.stalled | converging | (located & attained)
     evidence = _evidence(claim, conditioning, bound, corrected)
-    return Verdict(ok, sound & ~ok & promising, bound, evidence, conditioning, sample)
+    return Verdict(
+        ok=ok,
+        unfinished=sound & ~ok & promising,
+        consistent=consistent(bound),
+        bound=bound,
+        evidence=evidence,
+        conditioning=conditioning,
+        sample=sample,
+    )
 
 
 def _is_steady(

@@ -228,3 +228,41 @@ def test_a_swing_up_that_is_far_from_convex_takes_few_steps():
             assert_allclose(zeros, 0, atol=1e-9)
         if jax.default_backend() == "cpu":
             assert sol.stats["steps"] <= 40
+
+
+@pytest.mark.parametrize("bounded", [False, True])
+def test_a_row_may_cut_less_than_the_tolerance_off_a_vertex(bounded):
+    def solve(gap):
+        def rows(y, _):
+            cut = 2 + gap - y[0] - y[1]
+            return jnp.stack([cut, 1 - y[0]] + ([] if bounded else [1 - y[1]]))
+
+        bounds = (jnp.array([-jnp.inf, 1.0]), None) if bounded else None
+        cost = lambda y, _: 2 * y[0] + y[1]
+        return iad.minimise(
+            cost, jnp.full(2, 3.0), inequalities=rows, bounds=bounds
+        ).value
+
+    gaps = np.outer([1, -1], np.logspace(-15, -7, 17)).ravel()
+    found = jax.jit(lambda gaps: jax.lax.map(solve, gaps))(gaps)
+    np.testing.assert_allclose(found[:, 0], 1, rtol=1e-8)
+    np.testing.assert_allclose(found[:, 1], 1 + np.maximum(gaps, 0), rtol=1e-8)
+
+
+def test_linear_programs_whose_rows_nearly_meet_in_one_vertex():
+    @jax.jit
+    def solve(rows, limits, costs, lower):
+        options = {
+            "inequalities": lambda y, _: rows @ y - limits,
+            "bounds": (lower, None),
+        }
+        return iad.minimise(lambda y, _: costs @ y, jnp.ones(5), **options).value
+
+    rng = np.random.default_rng(0)
+    for gap in np.logspace(-16, -9, 60):
+        vertex, rows = rng.normal(size=5), rng.normal(size=(12, 5))
+        rows *= -np.sign(rows.sum(axis=1))[:, None]
+        limits, held = rows @ vertex + gap * rng.normal(size=12), rng.random(5) < 0.3
+        costs = held - rows.T @ rng.uniform(0.5, 2, 12)
+        found = solve(rows, limits, costs, np.where(held, vertex, -np.inf))
+        np.testing.assert_allclose(found, vertex, rtol=0, atol=1e-8 + 100 * gap)

@@ -226,6 +226,7 @@ RARE = {
     "a random probe misses the weak direction": (31, 738),
     "only the test of the value finds a minimum flat": (43, 532),
     "a sparse factorisation pins a nearly dependent row": (88, 49),
+    "an uncorrected point seems to press on a bound": (105, 70),
 }
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ..._analysis.rounding import has_own_tolerance
+from ..._compile.trees import select
 from ..._core.results import Code, first_failure
 from ..._core.vectors import (
     Count,
@@ -25,14 +26,15 @@ from ..._linear.conditioning import Factorised, resolution, sample_rounding
 from ..._linear.regularity import Evidence
 from ..._linear.saddle import Regularised
 from ..._linear.whitening import finer_than
-from ..accuracy import REACH, Scale
+from ..accuracy import Scale
 from ..claims import Claim, Point
 from ..problem import is_first_order
 from ..saddles import curving_down, descend
 from ..verify import verify
 from .attempts import Best
 from .conditions import Conditions
-from .newton import ROUNDING, equilibration
+from .exchange import blocking, entering, leaving
+from .newton import equilibration
 from .program import Program
 
 # A broken constraint's square weighs this much beside the curvature of the Lagrangian.
@@ -44,6 +46,7 @@ class Tested(NamedTuple):
 
     Attributes:
         z: The unknowns and then the general rows' multipliers.
+        multipliers: Those of every row.
         binding: The rows that hold it.
         scales: Those of the Jacobian of `Conditions`.
         failure: Why it is no solution, or zero.
@@ -52,6 +55,7 @@ class Tested(NamedTuple):
     """
 
     z: Vector
+    multipliers: Vector
     binding: Mask
     scales: Vector
     evidence: Evidence
@@ -126,14 +130,12 @@ def judge(
     clear = verdict.bound.isolated | ~regularised.is_doubtful(jacobian.factors)
     bound = verdict.bound._replace(determined=verdict.bound.determined & clear)
     ok = solved & verdict.ok & clear
-    ok &= _keeps_its_active_set(program, best, bound.answer.y)
-    # However slightly a row is broken, it may contradict the others. So it is to bind.
-    enters = (
-        ok
-        & (not claim.inexact)
-        & _broken(program, best, verdict.evidence, bound.answer.y)
-    )
+    values = program.constraints(bound.answer.y[:n])
+    ok &= _keeps_its_active_set(program, best, bound.answer.y, values)
+    enters = entering(program, best, verdict.evidence, values) & ok & (not claim.inexact)
     ok &= ~enters.any()
+    near = solved & ~ok & (maxima(claim.correction / scale.noise_tol)[0] <= 1)
+    enters |= near & blocking(program, best, claim.correction[:n])
     # The steps stop short where their matrix is damped, as at a degenerate minimum. Then
     # Newton's own go on, from nearby or, for a quadratic, from anywhere.
     onward = bound.answer.y
@@ -146,9 +148,19 @@ def judge(
         far &= ~bound.located & ~jacobian.factors.singular
         onward, polishing = jnp.where(far, whole, onward), polishing | far
     polishing &= solved & ~ok & ~bound.ran_away & (onward != z).any()
-    polishing &= _keeps_its_active_set(program, best, onward)
+    polishing &= _keeps_its_active_set(
+        program, best, onward, program.constraints(onward[:n])
+    )
     polishing |= enters.any()
-    binding = best.binding.at[: enters.size].set(on | enters)
+    answer = jnp.where(ok, bound.answer.y, jnp.where(polishing, onward, z))
+    y, binding = answer[:n], best.binding | enters
+    multipliers = best.multipliers.at[: on.size].set(answer[n:])
+
+    leaves, *without = leaving(program, best, claim.correction[n:], verdict.consistent)
+    leaves &= near
+    y, binding, multipliers = select(
+        leaves, (best.y, *without), (y, binding, multipliers)
+    )
 
     along = _Along(program, claim, jacobian, best.binding, scales)
     falls, lower = jnp.array(False), z
@@ -161,8 +173,16 @@ def judge(
         (~ok | falls, Code.not_a_solution),
     )
     evidence = verdict.evidence.with_factors(backend, jacobian.factors).only_if(ok)
-    answer = jnp.where(ok, bound.answer.y, jnp.where(polishing, onward, z))
-    return Tested(answer, binding, scales, evidence, failure, polishing, lower[:n])
+    return Tested(
+        z=jnp.concatenate([y, multipliers[: on.size]]),
+        multipliers=multipliers,
+        binding=binding,
+        scales=scales,
+        evidence=evidence,
+        failure=failure,
+        polishing=polishing | leaves,
+        restart=lower[:n],
+    )
 
 
 def _without_noise(operator: Operator, fit: Any, y: Vector, free: Mask) -> Operator:
@@ -181,28 +201,17 @@ def _without_noise(operator: Operator, fit: Any, y: Vector, free: Mask) -> Opera
     return replace(operator, matvec=matvec)
 
 
-def _keeps_its_active_set(program: Program, best: Best, z: Vector) -> Flag:
-    """Whether no multiplier has changed its sign at `z`, and no other row is broken."""
+def _keeps_its_active_set(
+    program: Program, best: Best, z: Vector, values: Vector
+) -> Flag:
+    """Whether no multiplier has changed its sign at `z`, and no other row's value there
+    is beyond the tolerance."""
     n, (binding, equal) = (
         best.y.size,
         (program.split(x)[0] for x in (best.binding, program.equal)),
     )
     room = program.problem.accuracy.tolerance.rtol * program.split(best.units.rows)[0]
-    return jnp.where(
-        binding, equal | (z[n:] >= 0), program.constraints(z[:n]) <= room
-    ).all()
-
-
-def _broken(program: Program, best: Best, evidence: Evidence, z: Vector) -> Mask:
-    """The general rows that do not bind, and yet are broken by more than the error of `z`
-    and their own rounding explain."""
-    n, eps = best.y.size, program.problem.layout.eps
-    steps = (jnp.abs(evidence.error) + jnp.abs(evidence.noise)) * evidence.units
-    (error,) = maxima(
-        jnp.where(evidence.sizes < jnp.inf, steps, 0)[:n] / best.units.sizes
-    )
-    room = (REACH * error + ROUNDING * eps) * program.split(best.units.rows)[0]
-    return ~program.split(best.binding)[0] & (program.constraints(z[:n]) > room)
+    return jnp.where(binding, equal | (z[n:] >= 0), values <= room).all()
 
 
 class _Along(NamedTuple):

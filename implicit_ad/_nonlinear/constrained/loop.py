@@ -103,11 +103,10 @@ class Loop:
         )
         attempt = attempts.after_test(loop.attempt, failure, spent)
 
-        multipliers = best.multipliers.at[: len(self.program.rows)].set(tested.z[n:])
         # A saddle must not pass for the best iterate of a later attempt.
         objective = jnp.where(attempt.done, best.objective, jnp.inf)
-        best = best._replace(y=tested.z[:n], multipliers=multipliers, objective=objective)
-        best = best._replace(binding=tested.binding)
+        best = best._replace(y=tested.z[:n], objective=objective)
+        best = best._replace(multipliers=tested.multipliers, binding=tested.binding)
         y = attempts.inside(self.program, tested.restart, attempt.typical)
         history = loop.history
         if history is not None:
