@@ -62,8 +62,11 @@ class _Surroundings(NamedTuple):
 
 def verify(claim: Claim) -> Verdict:
     """Whether `claim` is a solution."""
-    point, jacobian, correction = claim.point, claim.jacobian, claim.correction
+    point, jacobian = claim.point, claim.jacobian
     conditioning = Conditioning.of(jacobian, claim.scale.unit, claim.fit)
+    if claim.fit and not jacobian.direct:
+        claim = _refined(claim, conditioning)
+    correction = claim.correction
     rows, remainder = conditioning.rows, point.residual + jacobian.product(correction)
     error = jnp.abs(correction)
     if not jacobian.direct:
@@ -115,6 +118,16 @@ def verify(claim: Claim) -> Verdict:
         conditioning=conditioning,
         sample=sample,
     )
+
+
+def _refined(claim: Claim, conditioning: Conditioning) -> Claim:
+    """`claim`, with its correction solved for in full if what an iteration has left of
+    the gradient could exceed the tolerance. A fit magnifies that twice."""
+    remainder = claim.point.residual + claim.jacobian.product(claim.correction)
+    missed = conditioning.response * conditioning.level(remainder)
+    wanted = conditioning.regular & (maxima(missed / claim.tolerance)[0] > 1)
+    better = lambda: claim.correction + claim.jacobian.solve(-remainder, 0)[0]
+    return claim._replace(correction=when(wanted, better, claim.correction))
 
 
 def _is_steady(
