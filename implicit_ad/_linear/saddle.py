@@ -36,11 +36,12 @@ _MAX_REDUCTIONS = 4
 
 class _Regularisation(NamedTuple):
     """The `inner` factors of the matrix with `delta` added. It is `tested` unless an
-    iteration could not solve with them."""
+    iteration could not solve with them. `weakest` combines the rows that made it smaller."""
 
     inner: Factors
     delta: Scalar
     tested: Flag
+    weakest: Vector
 
 
 class _Stall(NamedTuple):
@@ -52,9 +53,10 @@ class _Stall(NamedTuple):
 
 
 class _Trial(NamedTuple):
-    """Of several such `samples`: whether refinement stalled on the last, and whether that
-    was on independent rows."""
+    """Of several such `samples`: whether refinement stalled on the last `residual`, and
+    whether that was on independent rows."""
 
+    residual: Vector
     stalled: Flag
     felt: Flag
     solved: Flag
@@ -111,7 +113,8 @@ class Regularised(Backend):
             if operator.packed is not None:
                 packed = operator.packed.scaled(self._balanced(delta), -self._more(delta))
                 scaled = replace(scaled, packed=packed)
-            return _Regularisation(self.inner.factorise(scaled), delta, jnp.array(True))
+            inner, none = self.inner.factorise(scaled), jnp.zeros_like(self.scales)
+            return _Regularisation(inner, delta, jnp.array(True), none)
 
         def attempt(last: tuple[_Regularisation, Count, Flag]) -> tuple:
             reductions = last[1] + 1
@@ -120,7 +123,9 @@ class Regularised(Backend):
             )
             wanted = searches & (reductions < _MAX_REDUCTIONS)
             trial = self._try(found, operator.matvec, wanted)
-            return found._replace(tested=trial.solved), reductions, trial.felt
+            weakest = jnp.where(trial.felt, self.scales * trial.residual, last[0].weakest)
+            found = found._replace(tested=trial.solved, weakest=weakest)
+            return found, reductions, trial.felt
 
         if self.scales.size == self.n:
             found = factorised(delta)
@@ -132,7 +137,7 @@ class Regularised(Backend):
     def solve(
         self, factors: Factors, matvec: Matvec, b: Vector, transpose: bool, rtol: Any
     ) -> tuple[Vector, Flag]:
-        inner, delta, _ = factors.data
+        inner, delta = factors.data.inner, factors.data.delta
         scales, scaled = self._balanced(delta), self._scaled(matvec, delta)
         x, ok = self.inner.solve(inner, scaled, scales * b, False, rtol)
         return scales * x, ok
@@ -143,7 +148,7 @@ class Regularised(Backend):
 
     def is_doubtful(self, factors: Factors) -> Flag:
         """Whether some rows may be independent by under half the digits."""
-        (_, delta, tested), eps = factors.data, jnp.finfo(self.scales.dtype).eps
+        (_, delta, tested, _), eps = factors.data, jnp.finfo(self.scales.dtype).eps
         # A factorisation pins a row with so little added, and so hides it from the test.
         pinned = jnp.sqrt(delta * self._most) < SLACK * rank_tolerance(1, eps)
         return ~tested | pinned | (delta < eps / 2)
@@ -195,10 +200,11 @@ class Regularised(Backend):
             # Both the rows and the residual have been rounded.
             least = 2 * self.caution * null_tolerance(self.n, eps)
             felt = stalled & (pull > least * size)
-            return _Trial(stalled, felt, solved, last.samples + 1)
+            return _Trial(residual, stalled, felt, solved, last.samples + 1)
 
         going = lambda last: last.stalled & ~last.felt & (last.samples < SAMPLES)
-        start = _Trial(wanted, jnp.array(False), jnp.array(True), jnp.int32(0))
+        no, none = jnp.array(False), jnp.zeros_like(self.scales)
+        start = _Trial(none, wanted, no, ~no, jnp.int32(0))
         return jax.lax.while_loop(going, sample, start)
 
 

@@ -266,3 +266,15 @@ def test_linear_programs_whose_rows_nearly_meet_in_one_vertex():
         costs = held - rows.T @ rng.uniform(0.5, 2, 12)
         found = solve(rows, limits, costs, np.where(held, vertex, -np.inf))
         np.testing.assert_allclose(found, vertex, rtol=0, atol=1e-8 + 100 * gap)
+
+
+def test_a_circle_of_minima_is_reached_from_any_side():
+    """With `r` for the square of the radius, `r + z**2` is least on `r exp(z) = 2 e`."""
+
+    def solve(y0):
+        row = lambda y, _: jnp.log(2) + 1 - y[2] - jnp.log(y[0] ** 2 + y[1] ** 2)
+        return iad.minimise(lambda y, _: y @ y, y0, inequalities=row).value
+
+    starts = np.random.default_rng(0).normal(size=(100, 3))
+    x, y, z = jax.jit(lambda starts: jax.lax.map(solve, starts))(starts).T
+    assert_allclose([x**2 + y**2 - 1, z], 1, rtol=1e-8)

@@ -18,6 +18,7 @@ from ..._core.vectors import (
     Vector,
     all_finite,
     dot,
+    dots,
     matmul,
     maxima,
 )
@@ -27,13 +28,13 @@ from ..._linear.regularity import Evidence
 from ..._linear.saddle import Regularised
 from ..._linear.whitening import finer_than
 from ..accuracy import Scale
-from ..claims import Claim, Point
+from ..claims import Claim, Point, is_explained
 from ..problem import is_first_order
 from ..saddles import curving_down, descend
-from ..verify import verify
+from ..verify import Verdict, verify
 from .attempts import Best
 from .conditions import Conditions
-from .exchange import blocking, entering, leaving
+from .exchange import blocking, entering, leaving, towards_zero
 from .newton import equilibration
 from .program import Program
 
@@ -140,7 +141,9 @@ def judge(
     # Newton's own go on, from nearby or, for a quadratic, from anywhere.
     onward = bound.answer.y
     polishing = bound.determined & (maxima((onward - z) / scale.noise_tol)[0] <= 1)
-    if claim.linear:
+    if not claim.linear:
+        onward = _off_a_flat(claim, verdict, onward)
+    else:
         whole = z + jnp.where(moving, claim.correction, 0)
         far = (
             ~polishing & all_finite(whole) & (problem.clip(whole[:n]) == whole[:n]).all()
@@ -156,7 +159,10 @@ def judge(
     y, binding = answer[:n], best.binding | enters
     multipliers = best.multipliers.at[: on.size].set(answer[n:])
 
-    leaves, *without = leaving(program, best, claim.correction[n:], verdict.consistent)
+    # An inequality is better left out than left to make the rank doubtful.
+    weakest = jacobian.factors.data.weakest[n:]
+    change = jnp.where(clear, claim.correction[n:], towards_zero(program, best, weakest))
+    leaves, *without = leaving(program, best, change, verdict.consistent & clear)
     leaves &= near
     y, binding, multipliers = select(
         leaves, (best.y, *without), (y, binding, multipliers)
@@ -183,6 +189,21 @@ def judge(
         polishing=polishing | leaves,
         restart=lower[:n],
     )
+
+
+def _off_a_flat(claim: Claim, verdict: Verdict, onward: Vector) -> Vector:
+    """`onward` or, if the test has left the point as it is, the end of the correction
+    without its part along the weakest direction.
+
+    Beside a curved set of minima that part is noise, and would leave a larger residual.
+    """
+    z, size, weakest = claim.point.y, claim.scale.size, verdict.conditioning.response
+    stuck = verdict.bound.located & verdict.bound.isolated & (onward == z).all()
+    stuck &= ~verdict.ok & ~is_explained(claim.point.residual, verdict.bound.rounding)
+    weakest = weakest / maxima(weakest / size)[0]
+    along, square = dots((weakest / size, claim.correction / size), (weakest / size,) * 2)
+    step = claim.correction - along / square * weakest
+    return jnp.where(stuck & all_finite(step), claim.evaluate(step).y, onward)
 
 
 def _without_noise(operator: Operator, fit: Any, y: Vector, free: Mask) -> Operator:

@@ -8,7 +8,7 @@ method of Goldfarb and Idnani (1983). If none can, the rows contradict each othe
 import jax
 import jax.numpy as jnp
 
-from ..._core.vectors import Flag, Mask, Vector, maxima
+from ..._core.vectors import Flag, Mask, Vector, dot, maxima
 from ..._linear.regularity import Evidence
 from ..accuracy import REACH
 from .attempts import Best
@@ -36,6 +36,13 @@ def blocking(program: Program, best: Best, step: Vector) -> Mask:
     none = jnp.zeros(len(program.rows), step.dtype)
     here, there = (program.with_bounds(none, y) for y in (best.y, best.y + step))
     return ~best.binding & (here == 0) & (there > 0)
+
+
+def towards_zero(program: Program, best: Best, change: Vector) -> Vector:
+    """A `change` in the general multipliers or its opposite, whichever lowers those of
+    the inequalities more."""
+    weights = program.split(jnp.where(program.equal, 0, best.units.rows))[0]
+    return jnp.where(dot(weights, change) > 0, -change, change)
 
 
 def leaving(
