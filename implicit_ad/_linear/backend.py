@@ -71,6 +71,7 @@ class Operator:
         packed: The sparse matrix itself, which a `BandLU` needs.
         unit_terms: The terms of each entry are at most about one, so that an entry as
             small as their rounding has cancelled.
+        excess: Its entries are uncertain by this many times their rounding.
     """
 
     matvec: Matvec
@@ -81,6 +82,7 @@ class Operator:
     factored: bool = False
     packed: Packed | None = None
     unit_terms: bool = False
+    excess: Any = 1
 
     @classmethod
     def of(cls, matrix: Inexact[Array, "n n"]) -> "Operator":

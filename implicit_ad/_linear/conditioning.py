@@ -66,8 +66,8 @@ class Linearisation(abc.ABC):
         """As `Solve`. An iterative solver may leave a relative residual of `rtol`."""
 
     @abc.abstractmethod
-    def truncated(self) -> Solve:
-        """A solve that leaves out what is singular to within rounding."""
+    def truncated(self, excess: Scalar) -> Solve:
+        """A solve that leaves out what is singular to within `excess` times rounding."""
 
     def row_norms(self, units: Vector) -> Vector:
         """How much each equation changes if the unknowns change by `units`."""
@@ -119,10 +119,10 @@ class Factorised(Linearisation):
         strict, matvec = self.backend.strict(self.operator.like.size), self.product
         return jax.jit(lambda b, rtol: strict.solve(self.factors, matvec, b, False, rtol))
 
-    def truncated(self) -> Solve:
+    def truncated(self, excess: Scalar) -> Solve:
         backend = self._truncated
         factors = backend.factorise(
-            dataclasses.replace(self.operator, matvec=self.product)
+            dataclasses.replace(self.operator, matvec=self.product, excess=excess)
         )
         return lambda b, rtol: backend.solve(factors, self.product, b, False, rtol)
 

@@ -137,13 +137,13 @@ class Truncated(Backend):
         if operator.unit_terms:
             # Scaling would make these as large as the rest.
             matrix = jnp.where(jnp.abs(matrix) <= _least_pivot(matrix), 0, matrix)
-        return Factors(self._inverse(matrix), jnp.array(False))
+        return Factors(self._inverse(matrix, operator.excess), jnp.array(False))
 
     def solve(self, factors: Factors, _: Any, b: Vector, transpose: bool, __: Any) -> Any:
         return matmul(b, factors.data if transpose else factors.data.T), jnp.array(True)
 
     @jax.jit
-    def _inverse(self, matrix: Matrix) -> Matrix:
+    def _inverse(self, matrix: Matrix, excess: Any) -> Matrix:
         matrix = jnp.where(jnp.isfinite(matrix), matrix, 0)
         ones = jnp.ones_like(matrix[0])
         rows, columns = _balancing(matrix) if self.balances else (ones, ones)
@@ -151,7 +151,7 @@ class Truncated(Backend):
         least = null_tolerance(len(matrix), jnp.finfo(matrix.dtype).eps) * values.max()
         if not self.balances:
             least = _least_pivot(matrix) * jnp.maximum(values.max(), 1)
-        weights = jnp.where(values <= least, 0, 1 / values)[:, None]
+        weights = jnp.where(values <= excess * least, 0, 1 / values)[:, None]
         inverse = matmul((weights * right).T, weights * images)
         return columns[:, None] * inverse * rows[None]
 

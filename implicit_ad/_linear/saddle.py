@@ -36,7 +36,7 @@ _MAX_REDUCTIONS = 4
 
 class _Regularisation(NamedTuple):
     """The `inner` factors of the matrix with `delta` added. It is `tested` unless an
-    iteration could not solve with them. `weakest` combines the rows that made it smaller."""
+    iteration could not solve with them. `weakest` combines the rows that lowered it."""
 
     inner: Factors
     delta: Scalar
@@ -109,7 +109,8 @@ class Regularised(Backend):
 
         def factorised(delta: Scalar) -> _Regularisation:
             matvec = self._scaled(operator.matvec, delta)
-            scaled = Operator(matvec, self.scales, point, unit_terms=True)
+            scaled = Operator(matvec, self.scales, point)
+            scaled = replace(scaled, unit_terms=True, excess=operator.excess)
             if operator.packed is not None:
                 packed = operator.packed.scaled(self._balanced(delta), -self._more(delta))
                 scaled = replace(scaled, packed=packed)
@@ -252,7 +253,8 @@ class Reduced(Backend):
             rest = matmul(jacobian, v[:n]) - d * v[n:]
             return jnp.concatenate([top + matmul(v[n:], jacobian), rest])
 
-        reduced = Operator(matvec, matrix[0], (), matrix, unit_terms=operator.unit_terms)
+        reduced = Operator(matvec, matrix[0], (), matrix)
+        reduced = replace(reduced, unit_terms=operator.unit_terms, excess=operator.excess)
         factors = self.inner.factorise(reduced)
         return Factors((factors, eliminated), factors.singular)
 

@@ -16,6 +16,7 @@ from jaxtyping import Array
 
 from .._compile.trees import select, when
 from .._core.vectors import (
+    Count,
     Flag,
     Scalar,
     Vector,
@@ -41,6 +42,7 @@ from .._linear.conditioning import (
 from .._linear.probes import SAMPLES
 from .accuracy import REACH
 from .claims import EXPLAINED, Bound, Claim, is_explained, ratio
+from .curved import vanishes_nearby
 from .inexact import is_noise
 from .multiple import flattens, is_a_blur
 
@@ -82,11 +84,18 @@ def look_closer(
         determined=determined,
         located=located,
     )
-    return when(
-        ~determined,
-        lambda: _not_isolated(claim, sampler, conditioning.rows, bound),
-        bound,
-    )
+    on_a_set = functools.partial(_not_isolated, claim, sampler, conditioning.rows, bound)
+    # A fit's Hessian has been rid of the part that would hide a curved set.
+    if claim.linear or claim.fit or not claim.minimises:
+        return when(~determined, lambda: on_a_set(None), bound)
+
+    def again(last: tuple[Bound, Count]) -> tuple[Bound, Count]:
+        curved = last[1] > 0
+        found = on_a_set(curved)
+        return select(curved & ~found.determined, last[0], found), last[1] + 1
+
+    going = lambda last: ~last[0].determined & (last[1] < 2)
+    return jax.lax.while_loop(going, again, (bound, jnp.int32(0)))[0]
 
 
 def _with_sizes_for_zeros(
@@ -109,9 +118,16 @@ def _is_located(claim: Claim, error: Vector, relative_noise: Scalar) -> Flag:
     return maxima(error / jnp.fmax(claim.tolerance, floor))[0] <= 1
 
 
-def _not_isolated(claim: Claim, sampler: Sampler, rows: Vector, bound: Bound) -> Bound:
+def _not_isolated(
+    claim: Claim, sampler: Sampler, rows: Vector, bound: Bound, curved: Flag | None
+) -> Bound:
+    """If the set is to be `curved`, every direction that leaves under half the digits is
+    tried as one along it."""
     point, jacobian, scale = claim.point, claim.jacobian, claim.scale
-    solve, travelled = jacobian.truncated(), point.y - claim.start
+    half_the_digits = scale.eps**-0.5 / EXPLAINED
+    excess: Any = 1 if curved is None else jnp.where(curved, half_the_digits, 1)
+    solve = jacobian.truncated(jnp.asarray(excess, rows.dtype))
+    travelled = point.y - claim.start
     # Only where rounding blurs a fourfold root by two digits can that pass for a set.
     blurs = scale.eps**0.25 > TWO_DIGITS and not (claim.minimises or claim.linear)
     # A minimiser needs some directions along the set, and an iteration one across it.
@@ -170,7 +186,11 @@ def _not_isolated(claim: Claim, sampler: Sampler, rows: Vector, bound: Bound) ->
     flat = None
     if claim.minimises:
         probes = slice(2, count + 2)
-        flat = _if_flat(claim, jax.vmap(step)(jobs[probes]) - solutions[probes], rows)
+        directions = jax.vmap(step)(jobs[probes]) - solutions[probes]
+        flat = _if_flat(claim, directions, rows)
+    if curved is not None:
+        vanishes = lambda: vanishes_nearby(claim, directions, correction, largest)
+        determined &= when(curved & determined, vanishes, jnp.array(True))
     return bound._replace(
         answer=select(improves | ~located, corrected, point),
         correction=correction,

@@ -22,6 +22,7 @@ from .._core.solution import History
 from .._core.vectors import Count, Flag, Scalar, Vector, maxima
 from .._linear.conditioning import Conditioning
 from .._linear.regularity import Evidence
+from .accuracy import REACH
 from .bounds import Held
 from .checks import Check, Judgement, Offer
 from .convergence import Convergence
@@ -309,7 +310,10 @@ class Driver:
         resumes, attempt = more & promising, course.attempt + jnp.int32(retry)
 
         k = jnp.where(retry, attempt, 0)
-        anew, factorisations = solver._origin(problem, self.y0, found.lower, k)
+        # A drift that was only chance does not recur from early on its way.
+        early = self.y0 + (found.lower - self.y0) / REACH
+        reached = jnp.where(bound.ran_away, early, found.lower)
+        anew, factorisations = solver._origin(problem, self.y0, reached, k)
         y = jnp.where(retry, anew, jnp.where(bound.ran_away, self.y0, best.y))
         y = problem.clip(jnp.where(verdict.ok | resumes, bound.answer.y, y))
         code = first_failure((course.code != 0, course.code), (True, Code.not_a_solution))

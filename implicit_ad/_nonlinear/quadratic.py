@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from .._core.vectors import Flag, Mask, Matrix, Scalar, Vector, dots, matmul, norm
 from .._linear.conditioning import Linearisation, Solve
-from .._linear.spectrum import spectrum
+from .._linear.spectrum import rank_tolerance, spectrum
 
 # NL2SOL changes to the other model only if that erred this many times less.
 _FUZZ = 1.5
@@ -162,5 +162,10 @@ class Spectral(Linearisation):
         x = model.combine(jnp.where(curved, slopes / model.values, 0))
         return jnp.where(model.free, x, b), curved.all()
 
-    def truncated(self) -> Solve:
-        return self.solve
+    def truncated(self, excess: Scalar) -> Solve:
+        values = self.model.values
+        if self.model.secant is None:
+            least = rank_tolerance(values.size, jnp.finfo(values.dtype).eps)
+            null = jnp.abs(values) <= excess * least * jnp.abs(values).max()
+            values = jnp.where(null & (excess > 1), 0, values)
+        return Spectral(replace(self.model, values=values)).solve

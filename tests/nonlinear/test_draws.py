@@ -227,6 +227,7 @@ RARE = {
     "only the test of the value finds a minimum flat": (43, 532),
     "a sparse factorisation pins a nearly dependent row": (88, 49),
     "an uncorrected point seems to press on a bound": (105, 70),
+    "a small curvature is not that of a curved set": (76, 697),
 }
 
 

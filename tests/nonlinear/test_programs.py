@@ -77,7 +77,7 @@ COPIES = {
     (iad.root_find, 3): (15, 21),
     (iad.root_find, 300): (45, 58),
     (iad.fixed_point, 3): (15, 21),
-    (iad.minimise, 3): (32, 43),
+    (iad.minimise, 3): (34, 45),
     (iad.least_squares, 3): (23, 32),
 }
 

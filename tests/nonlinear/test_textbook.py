@@ -258,3 +258,40 @@ def test_a_minimum_may_be_any_point_at_which_the_objective_meets_a_floor():
     starts = np.random.default_rng(0).uniform(3, 6, (8, 3))
     for y in jax.jit(lambda starts: jax.lax.map(solve, starts))(starts):
         np.testing.assert_allclose(cost(y, None), 30, rtol=CLOSE)
+
+
+def sombrero(y, _):
+    return (y[0] ** 2 + y[1] ** 2 - 1.3) ** 2 + (y[2] - 1) ** 2
+
+
+def lennard_jones(x, _):
+    i, j = np.triu_indices(len(x), 1)
+    attraction = jnp.sum((x[i] - x[j]) ** 2, axis=1) ** -3
+    return 4 * jnp.sum(attraction**2 - attraction)
+
+
+TABLE = np.random.default_rng(1).normal(size=(5, 4))
+BIPYRAMID = 1.1 * np.array(
+    [[0, 0, 0], [1, 0, 0], [0.5, 0.9, 0], [0.5, 0.3, 0.8], [0.5, 0.3, -0.8]]
+)
+# The objective, the centre and the spread of the starts, and the least value. That of
+# five atoms is Wales and Doye's (1997), and that of two factors Eckart and Young's.
+SYMMETRIC = {
+    "a circle": (sombrero, np.zeros(3), 1, 0),
+    "a cluster that may turn": (lennard_jones, BIPYRAMID, 0.05, -9.103852),
+    "factors of a matrix": (
+        lambda y, _: jnp.sum((y[:5] @ y[5:].T - TABLE) ** 2),
+        np.zeros((9, 2)),
+        1,
+        np.sum(np.linalg.svd(TABLE, compute_uv=False)[2:] ** 2),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SYMMETRIC)
+def test_a_minimum_on_a_curved_set_is_found_from_every_start(name):
+    fn, centre, spread, least = SYMMETRIC[name]
+    starts = centre + spread * np.random.default_rng(0).normal(size=(50, *centre.shape))
+    lowest = lambda y0: fn(iad.minimise(fn, y0).value, None)
+    found = jax.jit(lambda starts: jax.lax.map(lowest, starts))(starts)
+    np.testing.assert_allclose(found, least, rtol=1e-7, atol=1e-15)
