@@ -190,7 +190,9 @@ def _not_isolated(
         flat = _if_flat(claim, directions, rows)
     if curved is not None:
         vanishes = lambda: vanishes_nearby(claim, directions, correction, largest)
-        determined &= when(curved & determined, vanishes, jnp.array(True))
+        plausible, certain = when(curved & determined, vanishes, (jnp.array(True),) * 2)
+        # Where it is only plausible, a nearer point will tell.
+        determined, located = determined & plausible, located & certain
     return bound._replace(
         answer=select(improves | ~located, corrected, point),
         correction=correction,

@@ -11,18 +11,18 @@ from jaxtyping import Array
 from .._core.vectors import Flag, Vector, dots, length, maxima
 from .._linear.backend import ROUGH
 from .._linear.conditioning import TWO_DIGITS
-from .claims import FOLD, Claim
+from .claims import Claim
 
 
 def vanishes_nearby(
     claim: Claim, directions: Array, correction: Vector, noise: Vector
-) -> Flag:
-    """Whether the curvature along each of the `directions` is zero at the end of the
-    `correction`, to within what the point's `noise` changes it by."""
+) -> tuple[Flag, Flag]:
+    """Whether the curvature along each of the `directions` may be zero at the end of the
+    `correction`, and whether it is, to within what the point's `noise` changes it by."""
     point, size = claim.point, claim.scale.size
     sides = jnp.array([1, -1], size.dtype)
 
-    def vanishes(direction: Vector) -> Flag:
+    def vanishes(direction: Vector) -> tuple[Flag, Flag]:
         step = jnp.where(size < jnp.inf, direction, 0)
         step *= TWO_DIGITS / maxima(step / size)[0]
         ends = jax.lax.map(lambda side: claim.evaluate(side * step), sides)
@@ -33,7 +33,8 @@ def vanishes_nearby(
         )
         blur = jnp.abs(blur) + length(jnp.where(size < jnp.inf, bend * noise, 0))
         (clipped,) = maxima((ends.y.sum(axis=0) - 2 * point.y) / size)
-        doubt = blur + FOLD * jnp.abs(change)
-        return (jnp.abs(curvature + change) <= doubt) & (clipped <= ROUGH * TWO_DIGITS)
+        left = jnp.where(clipped <= ROUGH * TWO_DIGITS, abs(curvature + change), jnp.nan)
+        return left <= blur + jnp.abs(change), left <= blur
 
-    return jax.lax.map(vanishes, directions).all()
+    plausible, certain = jax.lax.map(vanishes, directions)
+    return plausible.all(), certain.all()

@@ -106,7 +106,8 @@ def verify(claim: Claim) -> Verdict:
 
     sound = bound.determined & ~bound.ran_away & ~around.pole & (point.merit < jnp.inf)
     ok = sound & located & ((attained & steady) | ~bound.isolated)
-    converging = ratio(corrected.residual, point.residual, rows) <= enough
+    onward = jnp.where(bound.isolated, corrected.residual, bound.answer.residual)
+    converging = ratio(onward, point.residual, rows) <= enough
     promising = ~claim.stalled | converging | (located & attained)
     evidence = _evidence(claim, conditioning, bound, corrected)
     return Verdict(

@@ -228,6 +228,7 @@ RARE = {
     "a sparse factorisation pins a nearly dependent row": (88, 49),
     "an uncorrected point seems to press on a bound": (105, 70),
     "a small curvature is not that of a curved set": (76, 697),
+    "nor is one that a point's error outweighs": (82, 44),
 }
 
 
