@@ -106,7 +106,10 @@ def verify(claim: Claim) -> Verdict:
 
     sound = bound.determined & ~bound.ran_away & ~around.pole & (point.merit < jnp.inf)
     ok = sound & located & ((attained & steady) | ~bound.isolated)
-    onward = jnp.where(bound.isolated, corrected.residual, bound.answer.residual)
+    onward = corrected.residual
+    if claim.minimises:
+        # Only a nearer point can tell whether a set of minima is curved.
+        onward = jnp.where(bound.isolated, onward, bound.answer.residual)
     converging = ratio(onward, point.residual, rows) <= enough
     promising = ~claim.stalled | converging | (located & attained)
     evidence = _evidence(claim, conditioning, bound, corrected)

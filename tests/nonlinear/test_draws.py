@@ -229,6 +229,7 @@ RARE = {
     "an uncorrected point seems to press on a bound": (105, 70),
     "a small curvature is not that of a curved set": (76, 697),
     "nor is one that a point's error outweighs": (82, 44),
+    "a solver that has stalled on a contradiction is not sent on": (103, 829),
 }
 
 
